@@ -1,0 +1,41 @@
+"""How much memory a server takes."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from triptych.client import Client
+from triptych_export.samples import drawings
+
+
+def resident_bytes(pid: int) -> int:
+    """A process and all below it. Pages that they share count once for each, so this errs high."""
+    root = psutil.Process(pid)
+    return sum(one.memory_info().rss for one in [root, *root.children(recursive=True)])
+
+
+def peak_under_load(client: Client, model: str, pid: int, prose_ids: list[int]) -> int:
+    """The most seen during 16 concurrent captions, and then 16 sequences that fill the cache."""
+    peak, done = 0, threading.Event()
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.1):
+            peak = max(peak, resident_bytes(pid))
+
+    def caption(index: int) -> None:
+        client.generate(model, image=drawings.JUDGED[index % len(drawings.JUDGED)]())
+
+    def fill(index: int) -> None:
+        client.generate(model, prose_ids[index : index + 800], max_tokens=224, ignore_eos=True)
+
+    with ThreadPoolExecutor(17) as pool:
+        watching = pool.submit(watch)
+        try:
+            for work in (caption, fill):
+                list(pool.map(work, range(16)))
+        finally:
+            done.set()
+        watching.result()
+    return peak

@@ -1,0 +1,40 @@
+"""The `triptych` command. Each command imports its heavy libraries only when it runs."""
+
+import signal
+import sys
+
+import typer
+
+from triptych.commands import building, calling, serving
+from triptych_contract.errors import TriptychError
+
+app = typer.Typer(
+    help="Turn a Hugging Face checkpoint into a pipeline on Triton Inference Server.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    building.export,
+    serving.serve,
+    building.verify,
+    building.bridge,
+    calling.generate,
+    calling.embed,
+    serving.demo,
+    serving.bench,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    # Both unwind the stack, so that servers stop and unfinished exports are removed. A shell
+    # starts background jobs with SIGINT ignored, so that one needs setting too.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        app(prog_name="triptych")
+    except (TriptychError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

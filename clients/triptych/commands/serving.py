@@ -1,0 +1,83 @@
+"""serve, demo and bench: the commands that start Triton."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Argument, Option
+
+from triptych.client import Client
+from triptych.commands.options import Set
+from triptych.server.ports import Ports
+from triptych.wire import image_bytes
+from triptych_contract.settings import parse_settings
+
+Port = Annotated[int, Option(min=1, max=65535)]
+
+
+def serve(
+    sources: Annotated[list[str], Argument(metavar="REPO_OR_SOURCE...")],
+    host: str = Ports.host,
+    http_port: Port = Ports.http,
+    grpc_port: Port = Ports.grpc,
+    metrics_port: Port = Ports.metrics,
+    settings: Set = None,
+) -> None:
+    """Run Triton in the foreground. A SOURCE is first exported into your cache.
+
+    Example: triptych serve starter
+    """
+    from triptych.server.supervisor import serve
+
+    with suppress(KeyboardInterrupt):
+        serve(
+            sources, Ports(host, http_port, grpc_port, metrics_port), parse_settings(settings or [])
+        )
+
+
+def demo(
+    image: Annotated[Path | None, Option(help="Default: a drawing of a stop sign.")] = None,
+    repository: Annotated[str, Option(help="A repository that holds starter.")] = "starter",
+) -> None:
+    """Start Triton, caption and embed a picture, stream a completion, and stop.
+
+    Example: triptych demo --image dog.jpg
+    """
+    from triptych.server.process import TritonServer
+    from triptych.server.repositories import resolve
+    from triptych_export.progress import say
+    from triptych_export.samples.drawings import stop_sign
+
+    picture = image_bytes(image or stop_sign())
+    repositories, ports = list(resolve([repository])), Ports.free()
+    say("Starting Triton")
+    with TritonServer(repositories, ports), Client(ports.url(ports.grpc)) as client:
+        print(f"Picture:    {image or 'a drawing of a stop sign'}")
+        print(f"Caption:    {client.generate('starter', image=picture).text}")
+        (vector,) = client.embed("starter", image=picture)
+        print(
+            f"Embedding:  {np.array2string(vector, precision=4, threshold=8)}, {len(vector)} wide"
+        )
+        prompt = "The best thing about living by the sea is"
+        print(f"Completion: {prompt}", end="", flush=True)
+        for piece in client.stream("starter", prompt, max_tokens=40, repetition_penalty=1.2):
+            print(piece.text, end="", flush=True)
+        print()
+
+
+def bench(
+    rounds: Annotated[int, Option(min=1, max=50, help="Each figure is their median.")] = 3,
+    out: Annotated[Path | None, Option(help="Also write the figures here, as JSON.")] = None,
+) -> None:
+    """Time GPT-2 through the server beside transformers, and measure starter's memory.
+
+    Example: triptych bench --rounds 5
+    """
+    from triptych.bench.run import format_report, run_benchmark
+
+    report = run_benchmark(rounds)
+    print(format_report(report))
+    if out:
+        out.write_text(json.dumps(report, indent=2) + "\n")

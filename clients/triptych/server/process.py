@@ -1,0 +1,150 @@
+"""One run of `tritonserver`."""
+
+import ctypes
+import http.client
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from triptych.server.binary import triton_command
+from triptych.server.ports import Ports
+from triptych_contract.errors import TriptychError
+from triptych_contract.settings import OVERRIDES_VARIABLE
+
+_DRAIN_S = 5
+_PR_SET_PDEATHSIG = 1
+
+
+class TritonServer:
+    """A context manager: ready on entry, and gone on exit with its stages and shared memory."""
+
+    def __init__(
+        self, repositories: Sequence[Path], ports: Ports, settings: Mapping[str, int] | None = None
+    ) -> None:
+        self.ports = ports
+        self._repositories = repositories
+        self._settings = settings or {}
+        self._shm_prefix = f"triptych_{uuid.uuid4().hex}_"
+        self._startup_log: deque[str] = deque(maxlen=400)
+        self._ready = False
+        self._stages: list[psutil.Process] = []
+
+    def __enter__(self) -> Self:
+        self.ports.check_free()
+        with ExitStack() as stack:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="triptych-"))
+            self._start(Path(scratch))
+            stack.callback(self._stop)
+            self._wait_until_ready()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def fault(self) -> str | None:
+        """What has died. Triton stays ready when a stage has, and leaves its requests hanging."""
+        if (code := self._process.poll()) is not None:
+            return f"tritonserver exited with status {code}"
+        for stage in self._stages:
+            with suppress(psutil.NoSuchProcess):
+                if stage.status() != psutil.STATUS_ZOMBIE:
+                    continue
+            return f"the stage with process id {stage.pid} died"
+        return None
+
+    def _start(self, scratch: Path) -> None:
+        command, environment = triton_command(scratch)
+        environment[OVERRIDES_VARIABLE] = " ".join(f"{k}={v}" for k, v in self._settings.items())
+        command += [f"--model-repository={path.resolve()}" for path in self._repositories]
+        command += [
+            *self.ports.flags(),
+            f"--exit-timeout-secs={_DRAIN_S}",
+            f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}",
+            "--log-info=false",
+        ]
+        prctl = ctypes.CDLL(None).prctl
+        self._process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            # Its own group, so that Ctrl-C reaches us alone and the stop is orderly.
+            start_new_session=True,
+            # If we are killed outright, Triton stops too.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+        )
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+
+    def _read_log(self) -> None:
+        """Start-up is noisy about absent GPUs, so its log is shown only if it fails."""
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                if self._ready:
+                    with suppress(OSError, ValueError):  # Triton blocks if we stop reading.
+                        sys.stderr.write(line)
+                else:
+                    self._startup_log.append(line)
+
+    def _wait_until_ready(self) -> None:
+        while not self._answers_ready():
+            if self._process.poll() is not None:
+                self._reader.join(2)
+                raise TriptychError(f"tritonserver did not start: {self._startup_failure()}")
+            time.sleep(0.1)
+        self._stages = psutil.Process(self.pid).children()
+        self._ready = True
+
+    def _answers_ready(self) -> bool:
+        connection = http.client.HTTPConnection(self.ports.url(self.ports.http), timeout=2)
+        try:
+            connection.request("GET", "/v2/health/ready")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+        finally:
+            connection.close()
+
+    def _startup_failure(self) -> str:
+        log = "".join(self._startup_log)
+        if found := re.search(
+            r"failed to load ('.*?') version \d+: (?:\w+: )*(.*?)(\\n|\"?$)", log, re.M
+        ):
+            return f"{found[1]} failed to load: {found[2]}"
+        return "its log ends with\n" + "".join(list(self._startup_log)[-15:])
+
+    def _stop(self) -> None:
+        drain, self._ready = self._ready and not self.fault(), False
+        try:
+            if drain:
+                self._process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_DRAIN_S + 3)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._process.wait()
+            for region in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
+                region.unlink(missing_ok=True)

@@ -1,0 +1,82 @@
+"""From `serve`'s arguments to repositories, exporting into the user's cache where needed."""
+
+import hashlib
+import importlib.metadata
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from triptych_contract.errors import TriptychError
+from triptych_contract.manifest import default_name, exports_in, read_manifest
+from triptych_export import STARTER, STARTER_FOLDER
+from triptych_export.staging import finish_interrupted_export
+
+
+def resolve(arguments: Sequence[str]) -> dict[Path, list[str]]:
+    """Each repository, with the names of its exports."""
+    found: dict[Path, list[str]] = {}
+    for repository in dict.fromkeys(_repository(argument) for argument in arguments):
+        for name in (names := exports_in(repository)):
+            read_manifest(repository, name)
+            if any(name in others for others in found.values()):
+                raise TriptychError(
+                    f"two exports are named {name}; export one of them with another --name"
+                )
+        found[repository] = names
+    return found
+
+
+def cached_export(source: str) -> Path:
+    """A repository in the cache that holds this source at the default precision."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = Path(os.environ.get("TRIPTYCH_CACHE") or home / "triptych")
+    repository = cache / f"{default_name(source)}-{_fingerprint(source)}"
+    finish_interrupted_export(repository)
+    if not exports_in(repository):
+        run_export(source, repository)
+    return repository
+
+
+def run_export(source: str, repository: Path) -> None:
+    """In a process of its own, so that torch does not stay in the server's memory."""
+    command = [sys.executable, "-P", "-m", "triptych", "export", "--out", str(repository)]
+    with subprocess.Popen([*command, "--", source], stdout=sys.__stderr__) as child:
+        try:
+            child.wait()
+        except BaseException:
+            child.terminate()
+            child.wait()
+            raise
+    if child.returncode < 0:
+        raise TriptychError(f"the export of {source} was killed by signal {-child.returncode}")
+    if child.returncode:
+        raise SystemExit(child.returncode)  # It has said why.
+
+
+def _repository(argument: str) -> Path:
+    folder = Path(argument).expanduser()
+    if argument != STARTER and folder.is_dir():
+        finish_interrupted_export(folder)
+        if exports_in(folder):
+            return folder.resolve()
+        if any(folder.glob("*/config.pbtxt")):
+            raise TriptychError(
+                f"{argument} has model configs but no export; fill it with `triptych export`"
+            )
+    return cached_export(argument)
+
+
+def _fingerprint(source: str) -> str:
+    """Changes with the release, and with any file of a local source."""
+    facts: list[object] = [importlib.metadata.version("triptych")]
+    folder = Path(source).expanduser()
+    if source == STARTER:
+        facts.append((STARTER_FOLDER / "bridge.json").read_bytes())
+    elif folder.is_dir():
+        files = sorted(path for path in folder.resolve().iterdir() if path.is_file())
+        facts += [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    else:
+        facts.append(source)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

@@ -1,0 +1,114 @@
+"""Python values to Triton's gRPC messages, and back."""
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from tritonclient.grpc import service_pb2
+from tritonclient.utils import deserialize_bytes_tensor
+
+from triptych.results import Outputs
+from triptych_contract.errors import InvalidRequest, quote
+from triptych_contract.tensors import NUMPY_TYPES, TensorSpec
+
+_WORDS = {"BOOL": "true or false", "FP32": "numbers", "INT32": "32-bit integers"}
+
+
+def make_request(model: str, specs: Sequence[TensorSpec], values: Mapping[str, Any]) -> Any:
+    """Values that are None are left out."""
+    known = {spec.name: spec for spec in specs}
+    request = service_pb2.ModelInferRequest(model_name=model)
+    for name, value in values.items():
+        if name not in known:
+            raise InvalidRequest(f"{quote(name)} is not an input; these are: {', '.join(known)}")
+        if value is None:
+            continue
+        spec = known[name]
+        if spec.datatype == "BYTES":
+            items = [_to_bytes(name, item) for item in as_list(value)]
+            shape: Sequence[int] = (len(items),)
+            raw = b"".join(
+                part for item in items for part in (len(item).to_bytes(4, "little"), item)
+            )
+        else:
+            array = _to_array(spec, value)
+            shape, raw = array.shape, array.tobytes()
+        request.inputs.add(name=name, datatype=spec.datatype, shape=shape)
+        request.raw_input_contents.append(raw)
+    return request
+
+
+def read_response(response: Any) -> Outputs:
+    outputs: Outputs = {}
+    for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True):
+        if tensor.datatype == "BYTES":
+            array = np.array([item.decode() for item in deserialize_bytes_tensor(raw)], np.object_)
+        else:
+            array = np.frombuffer(raw, NUMPY_TYPES[tensor.datatype]).copy()
+        outputs[tensor.name] = array.reshape(tuple(tensor.shape))
+    return outputs
+
+
+def as_list(value: Any) -> list[Any]:
+    """A collection's items, or a single text or image as a list of one."""
+    single = isinstance(value, str | bytes | bytearray | memoryview) or not hasattr(
+        value, "__iter__"
+    )
+    return [value] if single else list(value)
+
+
+def _to_bytes(name: str, value: Any) -> bytes:
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if name == "image":
+        return image_bytes(value)
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{name} takes text, not {quote(value)}")
+    try:
+        return value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"{name} is not valid Unicode (at character {error.start})") from None
+
+
+def image_bytes(image: Any) -> bytes:
+    if isinstance(image, str) and image.startswith(("data:", "http://", "https://")):
+        return image.encode()  # The server reads the first kind, and explains the others.
+    if isinstance(image, str | os.PathLike):
+        try:
+            return Path(image).expanduser().read_bytes()
+        except OSError as error:
+            raise InvalidRequest(
+                f"cannot read the image {quote(str(image), 200)}: {error.strerror}"
+            ) from None
+    if not hasattr(image, "getexif"):
+        raise InvalidRequest(f"image takes a path, bytes or a PIL image, not {quote(image)}")
+    file = io.BytesIO()
+    kind = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
+    # PNG drops the orientation unless it is handed over; TIFF needs nothing else from EXIF.
+    exif = type(image.getexif())()
+    exif[0x0112] = image.getexif().get(0x0112, 1)
+    image.save(file, kind, exif=exif, compress_level=1)
+    return file.getvalue()
+
+
+def _to_array(spec: TensorSpec, value: Any) -> npt.NDArray[Any]:
+    """NumPy would wrap an integer that is too large and round a fraction, so both are refused."""
+    dtype = np.dtype(NUMPY_TYPES[spec.datatype])
+    wanted = _WORDS.get(spec.datatype, "an integer from 0 to 2**64 - 1")
+    error = InvalidRequest(f"{spec.name} takes {wanted}, not {quote(value)}")
+    try:
+        given = np.atleast_1d(np.asarray(value))
+    except ValueError:
+        raise error from None
+    if given.size and given.dtype.kind not in {"b": "b", "f": "iuf"}.get(dtype.kind, "iu"):
+        raise error
+    if given.size and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if int(given.min()) < limits.min or int(given.max()) > limits.max:
+            raise error
+    with np.errstate(over="ignore"):  # The server refuses the infinity by name.
+        return given.astype(dtype)

@@ -1,0 +1,1 @@
+"""Training the Q-Former and projection that join a vision encoder to a language model."""

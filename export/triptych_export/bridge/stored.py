@@ -1,0 +1,97 @@
+"""A trained bridge on disk: bridge.json, bridge.safetensors and a model card."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+
+from triptych_contract.errors import TriptychError, quote
+from triptych_export.checkpoint import Checkpoint, open_checkpoint, read_json
+from triptych_export.families import (
+    LanguageModel,
+    VisionTower,
+    open_language_model,
+    open_vision_tower,
+)
+from triptych_export.weights import Network, WeightFiles, check_weights
+from triptych_models import qformer
+from triptych_models.configs import read_config
+
+FORMAT_VERSION = 1
+DESCRIPTION = "bridge.json"
+WEIGHTS = "bridge.safetensors"
+
+
+@dataclass(frozen=True)
+class Bridge:
+    """A bridge and the two frozen checkpoints that it was trained between."""
+
+    folder: Path
+    tower: VisionTower
+    qformer: Network[qformer.QFormer]
+    projection: Network[qformer.Projection]
+    language_model: LanguageModel
+
+
+def save_bridge(
+    folder: Path,
+    trained: tuple[qformer.QFormer, qformer.Projection],
+    frozen: tuple[Checkpoint, Checkpoint],
+    held_out: dict[str, float],
+) -> None:
+    """The description goes last: a folder that has it is whole."""
+    config = trained[0].config
+    maps = (qformer.weight_map(config), qformer.PROJECTION_WEIGHTS)
+    tensors = {
+        weight_map.parameters[name].key: parameter.detach().half()
+        for module, weight_map in zip(trained, maps, strict=True)
+        for name, parameter in module.named_parameters()
+    }
+    vision, language_model = ({"source": c.source, "revision": c.revision} for c in frozen)
+    description = {
+        "format_version": FORMAT_VERSION,
+        "vision": vision,
+        "language_model": language_model,
+        "qformer": dataclasses.asdict(config),
+        "held_out": held_out,
+    }
+    (folder / WEIGHTS).write_bytes(save(tensors))
+    partial = folder / f"{DESCRIPTION}.partial"
+    partial.write_text(json.dumps(description, indent=2) + "\n")
+    partial.replace(folder / DESCRIPTION)
+
+
+def open_bridge(folder: Path) -> Bridge:
+    path = folder / DESCRIPTION
+    description = read_json(path)
+    if (version := description.get("format_version")) != FORMAT_VERSION:
+        raise TriptychError(
+            f"{path} has format version {quote(version)}, and this release reads "
+            f"{FORMAT_VERSION}; upgrade Triptych"
+        )
+    try:
+        config = read_config(qformer.QFormerConfig, description["qformer"])
+        tower = open_vision_tower(_frozen(description["vision"], folder))
+        language_model = open_language_model(_frozen(description["language_model"], folder))
+    except KeyError as error:
+        raise TriptychError(f"{path} lacks the key {error}") from error
+    files = WeightFiles([folder / WEIGHTS])
+    width = language_model.network.module.config.n_embd
+    with torch.device("meta"):
+        queries = Network(qformer.QFormer(config), qformer.weight_map(config), files)
+        projection = Network(qformer.Projection(config, width), qformer.PROJECTION_WEIGHTS, files)
+    check_weights(str(folder), [queries, projection])
+    return Bridge(folder, tower, queries, projection, language_model)
+
+
+def _frozen(entry: dict[str, Any], bridge_folder: Path) -> Checkpoint:
+    """A local checkpoint that has left its recorded place is looked for beside the bridge."""
+    source = Path(entry["source"])
+    beside = bridge_folder.resolve().parent / source.name
+    if source.is_absolute() and not source.is_dir() and beside.is_dir():
+        return open_checkpoint(str(beside))
+    return open_checkpoint(entry["source"], entry["revision"])

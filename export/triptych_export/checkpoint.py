@@ -1,0 +1,89 @@
+"""Finding a checkpoint, on disk or on the Hugging Face hub, and reading its JSON files."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from triptych_contract.errors import TriptychError, quote
+
+_SMALL_FILES = ["*.json", "merges.txt"]
+_SAFETENSORS = ["model.safetensors", "model-*.safetensors"]
+_PICKLES = ["pytorch_model.bin", "pytorch_model-*.bin"]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object, in any Unicode encoding, with or without a byte-order mark."""
+    try:
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise TriptychError(f"cannot read {path}: {error}") from error
+    if not isinstance(values, dict):
+        raise TriptychError(f"{path} must hold a JSON object")
+    return values
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`source` is a hub id, with its commit as `revision`, or an absolute path, with none."""
+
+    source: str
+    revision: str | None
+    folder: Path
+
+    def json(self, name: str) -> dict[str, Any]:
+        """One of the checkpoint's JSON files; empty if it has no such file."""
+        path = self.folder / name
+        return read_json(path) if path.exists() else {}
+
+    def config(self, model_type: str) -> dict[str, Any]:
+        """config.json, once it is known to describe an unquantised model of this type."""
+        config = self.json("config.json")
+        if (quantised := config.get("quantization_config")) is not None:
+            method = quantised.get("quant_method") if isinstance(quantised, dict) else None
+            raise TriptychError(
+                f"{self.source} is already quantised ({method or 'quantization_config'}), which "
+                "cannot be loaded; export the original checkpoint with --precision int8"
+            )
+        if config.get("model_type") != model_type:
+            raise TriptychError(
+                f"{self.source} has model_type {quote(config.get('model_type'))}; "
+                f"only {quote(model_type)} is supported here"
+            )
+        return config
+
+
+def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        checkpoint = Checkpoint(str(path.resolve()), None, path.resolve())
+    elif path.exists():
+        raise TriptychError(f"{source} is a file; give the checkpoint's folder")
+    elif source.startswith(("/", ".", "~")) or source.count("/") > 1:
+        raise TriptychError(f"there is no folder {source}")
+    else:
+        folder = _download(source, revision)
+        checkpoint = Checkpoint(source, folder.name, folder)
+    if not (checkpoint.folder / "config.json").exists():
+        raise TriptychError(f"{source} is not a checkpoint: it has no config.json")
+    return checkpoint
+
+
+def _download(source: str, revision: str | None) -> Path:
+    def fetch(patterns: list[str]) -> Path:
+        return Path(
+            snapshot_download(
+                source, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        )
+
+    try:
+        folder = fetch(_SMALL_FILES + _SAFETENSORS)
+        return folder if any(folder.glob("*.safetensors")) else fetch(_SMALL_FILES + _PICKLES)
+    except Exception as error:  # The hub's client has no one base class for its failures.
+        reason = str(error).strip().partition("\n")[0]
+        raise TriptychError(
+            f"{quote(source)} is not a folder, and the Hugging Face hub did not give it: {reason}"
+        ) from error

@@ -1,0 +1,107 @@
+"""A checkpoint of a known family, checked and ready to export or to train against."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
+from triptych_contract.errors import TriptychError, quote
+from triptych_contract.pixels import PixelRecipe
+from triptych_export.checkpoint import Checkpoint
+from triptych_export.weights import Network, WeightFiles, check_weights
+from triptych_models import gpt2, vit
+from triptych_models.configs import read_config
+
+_GPT2_END_OF_TEXT = 50256
+_BILINEAR = 2
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    checkpoint: Checkpoint
+    network: Network[gpt2.Gpt2]
+    tokenizer: Tokenizer
+    bos_id: int | None
+    eos_ids: list[int]
+
+
+@dataclass(frozen=True)
+class VisionTower:
+    checkpoint: Checkpoint
+    network: Network[vit.Vit]
+    pixels: PixelRecipe
+
+
+def open_language_model(checkpoint: Checkpoint) -> LanguageModel:
+    values = checkpoint.config("gpt2")
+    config = gpt2.Gpt2Config.read(values)
+    files = WeightFiles.in_folder(checkpoint.folder)
+    with torch.device("meta"):
+        network = Network(gpt2.Gpt2(config), gpt2.weight_map(config, files.entries), files)
+    check_weights(checkpoint.source, [network])
+    tokenizer, tokenizer_eos = _open_tokenizer(checkpoint)
+
+    def ids(*found: Any) -> list[int]:
+        flat = [one for some in found for one in (some if isinstance(some, list) else [some])]
+        return list(dict.fromkeys(i for i in flat if type(i) is int and 0 <= i < config.vocab_size))
+
+    # Fine-tunes name their end token in any one of the three files.
+    generation = checkpoint.json("generation_config.json")
+    eos_ids = ids(
+        generation.get("eos_token_id"), values.get("eos_token_id", _GPT2_END_OF_TEXT), tokenizer_eos
+    )
+    bos_ids = ids(values.get("bos_token_id", _GPT2_END_OF_TEXT), generation.get("bos_token_id"))
+    return LanguageModel(checkpoint, network, tokenizer, next(iter(bos_ids), None), eos_ids)
+
+
+def _open_tokenizer(checkpoint: Checkpoint) -> tuple[Tokenizer, int | None]:
+    """Through transformers, which merges the added tokens and options of the older file layouts."""
+    from transformers import AutoTokenizer
+
+    if not any((checkpoint.folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+        raise TriptychError(
+            f"{checkpoint.source} has no tokenizer: it needs tokenizer.json, "
+            "or vocab.json and merges.txt"
+        )
+    try:
+        loaded: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+    except Exception as error:  # tokenizers raises plain Exception.
+        raise TriptychError(f"cannot load the tokenizer of {checkpoint.source}: {error}") from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer, loaded.eos_token_id
+
+
+def open_vision_tower(checkpoint: Checkpoint) -> VisionTower:
+    config = read_config(vit.VitConfig, checkpoint.config("vit"))
+    files = WeightFiles.in_folder(checkpoint.folder)
+    with torch.device("meta"):
+        network = Network(vit.Vit(config), vit.weight_map(config, files.entries), files)
+    check_weights(checkpoint.source, [network])
+    return VisionTower(checkpoint, network, _pixel_recipe(checkpoint, config.image_size))
+
+
+def _pixel_recipe(checkpoint: Checkpoint, image_size: int) -> PixelRecipe:
+    values = checkpoint.json("preprocessor_config.json")
+    size = values.get("size", 224)
+    if size not in (image_size, {"height": image_size, "width": image_size}):
+        raise TriptychError(
+            f"{checkpoint.source}: the preprocessor's size, {quote(size)}, is not the model's "
+            f"{image_size} x {image_size}"
+        )
+    if values.get("do_center_crop"):
+        raise TriptychError(f"{checkpoint.source}: do_center_crop is not implemented")
+
+    def per_channel(key: str, neutral: float) -> list[float]:
+        value = values.get(key, 0.5) if values.get("do_normalize", True) else neutral
+        return value if isinstance(value, list) else [value] * 3
+
+    return PixelRecipe(
+        size=image_size,
+        resample=values.get("resample", _BILINEAR),
+        rescale=values.get("rescale_factor", 1 / 255) if values.get("do_rescale", True) else 1.0,
+        mean=per_channel("image_mean", 0.0),
+        std=per_channel("image_std", 1.0),
+    )

@@ -1,0 +1,157 @@
+"""Running the gate's samples through an export and through the reference."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from triptych_backend.arrays import Floats
+from triptych_backend.media.images import to_pixel_values
+from triptych_backend.runtime.loading import load_decoder, load_graph
+from triptych_backend.runtime.protocol import Decoder, Segment
+from triptych_contract.errors import TriptychError
+from triptych_contract.manifest import Manifest, Measurement
+from triptych_contract.settings import Settings
+from triptych_export import samples
+from triptych_export.gate import compare, reference
+from triptych_export.progress import say, track
+from triptych_export.samples import drawings
+from triptych_export.sources import Source
+
+MAX_TOKENS = 2048
+VISION_GRAPHS = ("vision_tower", "qformer", "projection")
+_WINDOW = 512
+_DECODED_ROWS = 8
+_GREEDY_TOKENS = 24
+_SETTINGS = Settings(max_batch_sequences=1)
+
+
+def token_windows(source: Source, text: str) -> list[list[int]]:
+    """The text's first tokens, cut to fit the model."""
+    spec = source.language_spec()
+    ids = source.language_model.tokenizer.encode(text[: 40 * MAX_TOKENS]).ids
+    ids = [token for token in ids if token < spec.vocab_size][:MAX_TOKENS]
+    size = min(_WINDOW, spec.context_tokens)
+    windows = [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
+    if not windows:
+        raise TriptychError("the text gives fewer than two tokens, so nothing can be compared")
+    return windows
+
+
+class Gate:
+    """Keeps the reference's answers, so that trying another precision costs only our side."""
+
+    def __init__(
+        self, source: Source, text: str | None = None, images: Sequence[Image.Image] = ()
+    ) -> None:
+        self._source = source
+        self._windows = token_windows(source, samples.prose() if text is None else text)
+        self._images = list(images) or [draw() for draw in drawings.JUDGED]
+
+    @torch.no_grad()
+    def language(self, repository: Path, manifest: Manifest) -> list[Measurement]:
+        exact = manifest.precisions["language_model"] == "fp32"
+        decoder = load_decoder(repository, manifest, _SETTINGS)
+        next_tokens, hidden = compare.NextTokens(), []
+        cases = list(zip(self._windows, self._their_hidden, strict=True))
+        for ids, theirs in track(cases, "Comparing the language model with transformers"):
+            ours, logits = _read(decoder, decoder.embed(ids))
+            next_tokens.add(logits[:-1], self._model.lm_head(theirs[:-1]), ids[1:])
+            hidden.append(ours)
+        found = next_tokens.measurements(exact)
+        found.append(compare.relative_error("hidden states", hidden, self._their_hidden, exact))
+        if exact:
+            found.append(self._greedy_text(decoder, manifest.language.context_tokens))
+        if self._source.bridge:
+            found.append(self._after_images(decoder, manifest, exact))
+        return found
+
+    @torch.no_grad()
+    def vision(self, repository: Path, manifest: Manifest) -> list[Measurement]:
+        assert manifest.vision
+        graphs = [load_graph(repository, manifest, graph, _SETTINGS) for graph in VISION_GRAPHS]
+        theirs, ours = self._their_image_rows, []
+        for image in track(self._images, "Comparing the image rows with transformers"):
+            batch = to_pixel_values(image, manifest.vision.pixels)[None]
+            for graph in graphs:
+                batch = graph(batch)
+            ours.append(torch.from_numpy(batch[0]))
+        exact = all(manifest.precisions[graph] == "fp32" for graph in VISION_GRAPHS)
+        return [compare.relative_error("image rows", ours, theirs, exact)]
+
+    def _greedy_text(self, decoder: Decoder, context_tokens: int) -> Measurement:
+        prompts = [ids[: min(16, context_tokens // 2)] for ids in self._windows[:2]]
+        count = min(_GREEDY_TOKENS, context_tokens // 2)
+        ours = [_greedy(decoder, prompt, count) for prompt in prompts]
+        return compare.same_text(ours, [self._their_greedy(prompt, count) for prompt in prompts])
+
+    def _after_images(self, decoder: Decoder, manifest: Manifest, exact: bool) -> Measurement:
+        """Both sides read the reference's image rows, so this judges the language model alone."""
+        ids = torch.tensor([manifest.language.bos_id or 0, *self._windows[0][:4]])
+        text = self._model.transformer.wte(ids)
+        prompts = [torch.cat([rows, text]) for rows in self._their_image_rows[:8]]
+        ours = [_read(decoder, prompt.numpy())[0] for prompt in prompts]
+        theirs = self._model.transformer(inputs_embeds=torch.stack(prompts)).last_hidden_state
+        return compare.relative_error("hidden states after an image", ours, list(theirs), exact)
+
+    def _their_greedy(self, prompt: list[int], count: int) -> list[int]:
+        """A plain loop, because `generate` would apply the checkpoint's sampling defaults."""
+        tokens: list[int] = []
+        cache = None
+        for _ in range(count):
+            output = self._model(
+                torch.tensor([tokens[-1:] or prompt]), past_key_values=cache, use_cache=True
+            )
+            cache = output.past_key_values
+            tokens.append(int(output.logits[0, -1].argmax()))
+        return tokens
+
+    @cached_property
+    def _model(self) -> Any:
+        say("Loading the reference in transformers")
+        return reference.language_model(self._source.language_model.checkpoint)
+
+    @cached_property
+    def _their_hidden(self) -> list[Tensor]:
+        body = self._model.transformer
+        return [
+            body(torch.tensor([ids]), use_cache=False).last_hidden_state[0]
+            for ids in track(self._windows, "Running the reference language model")
+        ]
+
+    @cached_property
+    def _their_image_rows(self) -> list[Tensor]:
+        bridge = self._source.bridge
+        assert bridge
+        model = reference.blip2(bridge, self._model)
+        return [
+            reference.image_rows(model, reference.pixel_values(bridge, [image]))[0]
+            for image in track(self._images, "Running the reference vision encoder")
+        ]
+
+
+def _read(decoder: Decoder, embeds: Floats) -> tuple[Tensor, Tensor]:
+    """Hidden states and logits, as the server would get them: in chunks, then row by row."""
+    tail = max(1, len(embeds) - _DECODED_ROWS)
+    starts = [*range(0, tail, _SETTINGS.max_batch_tokens), *range(tail, len(embeds))]
+    outputs = [
+        decoder.run([Segment(0, start, embeds[start:end], end - start)])[0]
+        for start, end in zip(starts, [*starts[1:], len(embeds)], strict=True)
+    ]
+    hidden = np.concatenate([output.hidden for output in outputs])
+    logits = np.concatenate([output.logits for output in outputs])
+    return torch.from_numpy(hidden), torch.from_numpy(logits)
+
+
+def _greedy(decoder: Decoder, prompt: list[int], count: int) -> list[int]:
+    ids, num_cached = list(prompt), 0
+    for _ in range(count):
+        (output,) = decoder.run([Segment(0, num_cached, decoder.embed(ids[num_cached:]), 1)])
+        num_cached = len(ids)
+        ids.append(int(output.logits[0].argmax()))
+    return ids[len(prompt) :]

@@ -1,0 +1,60 @@
+"""The gate's measures and their limits. `exact` means fp32."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from triptych_contract.manifest import Measurement
+
+
+def relative_error(
+    name: str, ours: Sequence[Tensor], theirs: Sequence[Tensor], exact: bool
+) -> Measurement:
+    """The worst item's relative L2 error."""
+    errors = [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(ours, theirs, strict=True)]
+    worst = _number(torch.stack(errors).max())
+    return Measurement(f"{name}: relative L2 error", worst, "at most", 1e-4 if exact else 0.03)
+
+
+def same_text(ours: Sequence[list[int]], theirs: Sequence[list[int]]) -> Measurement:
+    share = sum(a == b for a, b in zip(ours, theirs, strict=True)) / len(theirs)
+    return Measurement("greedy text: share of prompts the same", share, "at least", 1.0)
+
+
+@dataclass
+class NextTokens:
+    """Compares next-token distributions, a window of text at a time."""
+
+    _columns: list[Tensor] = field(default_factory=list)
+
+    def add(self, ours: Tensor, theirs: Tensor, following: Sequence[int]) -> None:
+        """Logits [tokens, vocab], and the token that really came next after each row."""
+        log_ours, log_theirs = ours.log_softmax(-1), theirs.log_softmax(-1)
+        real = torch.arange(len(following)), torch.tensor(following)
+        per_token = [
+            (ours - theirs).abs().amax(-1),
+            (log_theirs.exp() * (log_theirs - log_ours)).sum(-1),
+            (ours.argmax(-1) == theirs.argmax(-1)).float(),
+            log_theirs[real] - log_ours[real],
+        ]
+        self._columns.append(torch.stack(per_token))
+
+    def measurements(self, exact: bool) -> list[Measurement]:
+        gap, divergence, same, extra_loss = torch.cat(self._columns, dim=1).double()
+        if exact:
+            return [Measurement("logits: largest difference", _number(gap.max()), "at most", 1e-3)]
+        perplexity = _number(extra_loss.mean().expm1().abs())
+        return [
+            Measurement("next token: mean KL", _number(divergence.mean()), "at most", 0.005),
+            Measurement("next token: same top choice", float(same.mean()), "at least", 0.96),
+            Measurement("perplexity: relative change", perplexity, "at most", 0.01),
+        ]
+
+
+def _number(error: Tensor) -> float:
+    """JSON has no NaN or infinity, so either counts as a huge error."""
+    value = float(error)
+    return value if math.isfinite(value) else 1e30

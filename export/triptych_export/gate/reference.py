@@ -1,0 +1,85 @@
+"""transformers' own models, holding a source's weights. Nothing here uses our networks or maps."""
+
+import dataclasses
+import re
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file
+
+from triptych_export.bridge.stored import WEIGHTS, Bridge
+from triptych_export.checkpoint import Checkpoint
+from triptych_export.weights import WeightFiles
+
+transformers.utils.logging.disable_progress_bar()
+
+_VIT_TO_BLIP2 = {
+    "embeddings.cls_token": "embeddings.class_embedding",
+    "embeddings.position_embeddings": "embeddings.position_embedding",
+    "embeddings.patch_embeddings.projection": "embeddings.patch_embedding",
+    "encoder.layer.": "encoder.layers.",
+    "attention.output.dense": "self_attn.projection",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+    "layernorm_before": "layer_norm1",
+    "layernorm_after": "layer_norm2",
+    "layernorm.": "post_layernorm.",
+}
+
+
+def language_model(checkpoint: Checkpoint) -> Any:
+    return transformers.GPT2LMHeadModel.from_pretrained(checkpoint.folder, dtype=torch.float32)
+
+
+def blip2(bridge: Bridge, language: Any, image_token_id: int = 0) -> Any:
+    """`image_token_id` marks the image's place in a prompt: pick one that the text never has."""
+    qformer = dataclasses.asdict(bridge.qformer.module.config)
+    config = transformers.Blip2Config(
+        vision_config=dataclasses.asdict(bridge.tower.network.module.config),
+        num_query_tokens=qformer.pop("num_query_tokens"),
+        qformer_config=qformer,
+        text_config=language.config,
+        image_token_index=image_token_id,
+    )
+    with torch.device("meta"):
+        model: Any = transformers.Blip2ForConditionalGeneration(config)
+    state = {key: value.float() for key, value in load_file(bridge.folder / WEIGHTS).items()}
+    state |= _vision_state(bridge.tower.network.files)
+    model.language_model = None
+    model.load_state_dict(state, assign=True)
+    model.language_model = language
+    return model.eval()
+
+
+def pixel_values(bridge: Bridge, images: list[Image.Image]) -> torch.Tensor:
+    options = bridge.tower.checkpoint.json("preprocessor_config.json")
+    processor: Any = transformers.ViTImageProcessorPil.from_dict(options)
+    pixels: torch.Tensor = processor(images, return_tensors="pt")["pixel_values"]
+    return pixels
+
+
+def image_rows(model: Any, pixels: torch.Tensor) -> torch.Tensor:
+    rows: torch.Tensor = model.get_image_features(pixels, return_dict=True).pooler_output
+    return rows
+
+
+def _vision_state(files: WeightFiles) -> dict[str, torch.Tensor]:
+    state = {}
+    for key in files.entries:
+        name = key.removeprefix("vit.")
+        if re.match(r"classifier\.|pooler\.|.*\.attention\.(key|value)\.", name):
+            continue
+        if ".query." in name:
+            parts = [files.read(key.replace("query", part)) for part in ("query", "key", "value")]
+            name, tensor = (
+                name.replace("attention.attention.query", "self_attn.qkv"),
+                torch.cat(parts),
+            )
+        else:
+            tensor = files.read(key)
+        for old, new in _VIT_TO_BLIP2.items():
+            name = name.replace(old, new)
+        state[f"vision_model.{name}"] = tensor
+    return state

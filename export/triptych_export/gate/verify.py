@@ -1,0 +1,57 @@
+"""`triptych verify`: the gate, run on a repository that is already exported."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from PIL import Image
+
+from triptych_contract.errors import TriptychError, quote
+from triptych_contract.manifest import Manifest, exports_in, read_manifest
+from triptych_contract.text_files import read_text
+from triptych_export.gate.checks import Gate
+from triptych_export.image_files import list_images, read_image
+from triptych_export.sources import open_source, reopen_source
+from triptych_export.staging import finish_interrupted_export
+
+_LARGEST_KEPT = (1024, 1024)
+
+
+def verify(
+    repository: Path,
+    name: str | None = None,
+    text: Path | None = None,
+    images: Path | None = None,
+    source: str | None = None,
+) -> Iterator[Manifest]:
+    """Each export's manifest, with `fidelity` measured afresh."""
+    finish_interrupted_export(repository)
+    names = exports_in(repository)
+    if not names:
+        raise TriptychError(f"{repository} holds no export; make one with `triptych export`")
+    if name is not None and name not in names:
+        raise TriptychError(f"{repository} has no export {quote(name)}; it has {', '.join(names)}")
+    manifests = [read_manifest(repository, one) for one in ([name] if name else names)]
+    if source and len(manifests) > 1:
+        raise TriptychError(f"--source needs --name, one of {', '.join(names)}")
+    if images and not any(manifest.vision for manifest in manifests):
+        raise TriptychError("--images needs an export that has a vision encoder")
+    prose = read_text(text) if text else None
+    pictures = [_read_small(path) for path in list_images(images)] if images else []
+
+    for manifest in manifests:
+        opened = open_source(source) if source else reopen_source(manifest.source, repository)
+        if (opened.language_spec(), opened.vision_spec()) != (manifest.language, manifest.vision):
+            raise TriptychError(f"{opened.location} is not what {manifest.name} was exported from")
+        gate = Gate(opened, prose, pictures)
+        found = gate.language(repository, manifest)
+        if manifest.vision:
+            found += gate.vision(repository, manifest)
+        yield dataclasses.replace(manifest, fidelity=found)
+
+
+def _read_small(path: Path) -> Image.Image:
+    """A folder of photographs would not fit in memory at full size. Both sides get this copy."""
+    image = read_image(path)
+    image.thumbnail(_LARGEST_KEPT)
+    return image

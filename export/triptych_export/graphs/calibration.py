@@ -1,0 +1,47 @@
+"""Measuring how large each channel is where it enters a matrix product."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from triptych_export.graphs.tracing import trace
+from triptych_export.weights import Network
+from triptych_models.ops import OutputHead
+
+ChannelSizes = dict[str, Tensor]
+
+
+class _Observer(fx.Interpreter):
+    """Runs a network with only the current layer's weights in memory."""
+
+    def __init__(self, network: Network[nn.Module]) -> None:
+        super().__init__(network.module, graph=trace(network.module))
+        self.extra_traceback = False
+        self.network = network
+        self.sizes: ChannelSizes = {}
+
+    def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaf = self.network.module.get_submodule(target)
+        if isinstance(leaf, nn.Linear):
+            self.sizes[target] = _root_mean_square(args[0])
+        elif isinstance(leaf, OutputHead):
+            self.sizes[target] = _root_mean_square(
+                functional.layer_norm(args[0], args[0].shape[-1:])
+            )
+        weights = {n: self.network.weight(f"{target}.{n}") for n, _ in leaf.named_parameters()}
+        return torch.func.functional_call(leaf, weights, args, kwargs)
+
+
+def _root_mean_square(x: Tensor) -> Tensor:
+    return x.flatten(0, -2).square().mean(0).sqrt()
+
+
+@torch.no_grad()
+def calibrate(network: Network[nn.Module], inputs: Sequence[Tensor]) -> ChannelSizes:
+    """Layer name -> the root mean square of each of its input channels."""
+    observer = _Observer(network)
+    observer.run(*inputs)
+    return observer.sizes

@@ -1,0 +1,101 @@
+"""Putting an export into a repository whole, or not at all.
+
+An export is built in a hidden folder of the repository, which Triton skips and which is sure to be
+on the same file system, even where the repository is a mounted volume. It then takes a few renames
+to move in. A journal written first lets the next command finish them after a kill or a power cut.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from triptych_contract.errors import TriptychError
+from triptych_contract.render import belongs_to
+from triptych_export.progress import say
+
+_STAGING = ".triptych-export"
+
+
+@contextmanager
+def staged(repository: Path, name: str, models: Iterable[str]) -> Iterator[Path]:
+    """Yields an empty folder to build in. A clean exit replaces the export `name` with it."""
+    if repository.exists() and not repository.is_dir():
+        raise TriptychError(f"{repository} is a file; --out takes a folder")
+    created = not repository.exists()
+    repository.mkdir(parents=True, exist_ok=True)
+    staging = repository / _STAGING
+    with _locked(repository):
+        _settle(repository)
+        for model in models:
+            if (repository / model).exists() and not belongs_to(repository / model, name):
+                raise TriptychError(
+                    f"{repository / model} exists and is not part of the export {name}; "
+                    "choose another --name or --out"
+                )
+        try:
+            (staging / "new").mkdir(parents=True)
+            yield staging / "new"
+            for path in (staging / "new").rglob("*"):
+                _sync(path)
+            stale = [
+                path.name
+                for path in repository.iterdir()
+                if belongs_to(path, name) and not (staging / "new" / path.name).exists()
+            ]
+            (staging / "journal.partial").write_text(json.dumps({"stale": stale}))
+            _sync(staging / "journal.partial")
+            (staging / "journal.partial").rename(staging / "journal")
+        finally:
+            _settle(repository)
+            if created:
+                with suppress(OSError):  # It is not empty, because the export worked.
+                    repository.rmdir()
+
+
+def finish_interrupted_export(repository: Path) -> None:
+    if (repository / _STAGING / "journal").exists():
+        with _locked(repository):
+            _settle(repository)
+
+
+def _settle(repository: Path) -> None:
+    """Move a journalled export in, or drop an unfinished one. Safe to stop and to repeat."""
+    staging = repository / _STAGING
+    if (journal := staging / "journal").exists():
+        (staging / "old").mkdir(exist_ok=True)
+        arriving = sorted(path.name for path in (staging / "new").iterdir())
+        for entry in json.loads(journal.read_text())["stale"] + arriving:
+            if os.path.lexists(repository / entry):
+                (repository / entry).rename(staging / "old" / entry)
+            if entry in arriving:
+                (staging / "new" / entry).rename(repository / entry)
+        _sync(repository)
+        journal.unlink()
+    if staging.exists():
+        shutil.rmtree(staging)
+
+
+@contextmanager
+def _locked(repository: Path) -> Iterator[None]:
+    descriptor = os.open(repository, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"Waiting for another export into {repository}")
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

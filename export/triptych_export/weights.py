@@ -1,0 +1,128 @@
+"""Reading a network's weights from a checkpoint, one tensor at a time."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from triptych_contract.errors import TriptychError
+from triptych_export.checkpoint import read_json
+from triptych_models.weight_map import WeightMap
+
+Module = TypeVar("Module", bound=nn.Module, covariant=True)
+_PLAIN_FLOATS = {"F64", "F32", "F16", "BF16", "float64", "float32", "float16", "bfloat16"}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+    mapped: Tensor | None = None
+
+
+class WeightFiles:
+    """The tensors in some safetensors or PyTorch files. Opening reads only their headers."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.entries: dict[str, _Entry] = {}
+        for path in paths:
+            try:
+                self.entries |= _list_tensors(path)
+            except Exception as error:  # Each format has its own errors for a damaged file.
+                reason = str(error).partition("\n")[0]
+                raise TriptychError(f"cannot read the weights in {path}: {reason}") from error
+
+    @staticmethod
+    def in_folder(folder: Path) -> "WeightFiles":
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if (folder / name).exists():
+                return WeightFiles([folder / name])
+            if (index := folder / f"{name}.index.json").exists():
+                shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+                return WeightFiles(folder / shard for shard in shards)
+        raise TriptychError(f"{folder} has no model.safetensors or pytorch_model.bin")
+
+    def read(self, key: str) -> Tensor:
+        entry = self.entries[key]
+        tensor = entry.mapped
+        if tensor is None:
+            with safe_open(entry.path, "pt") as file:
+                tensor = file.get_tensor(key)
+        tensor = tensor.float()
+        if not tensor.isfinite().all():
+            raise TriptychError(f"weight {key} in {entry.path.name} holds NaN or infinity")
+        return tensor
+
+
+def _list_tensors(path: Path) -> dict[str, _Entry]:
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            return {k: _Entry(path, tuple(s.get_shape()), s.get_dtype()) for k, s in slices.items()}
+    with path.open("rb") as raw:
+        is_zip = raw.read(2) == b"PK"  # Only this newer format can be mapped.
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    return {
+        key: _Entry(path, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor)
+        for key, tensor in tensors.items()
+    }
+
+
+@dataclass(frozen=True)
+class Network(Generic[Module]):
+    """A module on the meta device, and the way to its weights."""
+
+    module: Module
+    weight_map: WeightMap
+    files: WeightFiles
+
+    def weight(self, parameter: str) -> Tensor:
+        stored = self.weight_map.parameters[parameter]
+        tensor = self.files.read(stored.key)
+        return tensor.T.contiguous() if stored.transposed else tensor
+
+    def load(self) -> Module:
+        """Give the module all of its weights, frozen."""
+        state = {name: self.weight(name) for name in self.weight_map.parameters}
+        self.module.load_state_dict(state, assign=True)
+        return self.module.requires_grad_(False).eval()
+
+
+def check_weights(source: str, networks: Sequence[Network[nn.Module]]) -> None:
+    """The files that these networks share must hold their weights exactly, as plain floats."""
+    entries = networks[0].files.entries
+    wanted: dict[str, tuple[int, ...]] = {}
+    for network in networks:
+        for name, parameter in network.module.named_parameters():
+            stored = network.weight_map.parameters[name]
+            wanted[stored.key] = tuple(parameter.shape)[:: -1 if stored.transposed else 1]
+    for key in sorted(wanted.keys() & entries.keys()):
+        entry = entries[key]
+        if entry.dtype not in _PLAIN_FLOATS:
+            raise TriptychError(
+                f"{source} is already quantised ({key} is {entry.dtype}), which cannot be loaded; "
+                "export the original checkpoint with --precision int8"
+            )
+        if entry.shape != wanted[key]:
+            raise TriptychError(
+                f"{source}: weight {key} has shape {list(entry.shape)}, "
+                f"and the config calls for {list(wanted[key])}"
+            )
+    if missing := wanted.keys() - entries.keys():
+        raise TriptychError(f"{source} is missing {_some(missing)}")
+    ignored = [pattern for network in networks for pattern in network.weight_map.ignored]
+    extra = entries.keys() - wanted.keys()
+    if unused := [key for key in extra if not any(re.fullmatch(p, key) for p in ignored)]:
+        raise TriptychError(f"{source} has {_some(unused)}, which the network would leave unused")
+
+
+def _some(keys: Iterable[str]) -> str:
+    names = sorted(keys)
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return f"the weight{'s' * (len(names) > 1)} {', '.join(names[:4])}{more}"

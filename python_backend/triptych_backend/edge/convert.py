@@ -1,0 +1,63 @@
+"""Triton's objects to NumPy arrays and back."""
+
+import difflib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import triton_python_backend_utils as pb_utils
+
+from triptych_backend.arrays import Tensors
+from triptych_contract.errors import InternalError, InvalidRequest, RequestError, quote
+from triptych_contract.tensors import NUMPY_TYPES, TensorSpec
+
+# Request parameters that belong to Triton's protocol rather than to a model.
+_TRITONS_OWN = ("triton_", "sequence_", "binary_data_output", "priority", "timeout", "traceparent")
+
+
+def read_tensors(tensors: Iterable[Any]) -> Tensors:
+    """Copies, since Triton reuses its shared memory."""
+    return {tensor.name(): np.array(tensor.as_numpy()) for tensor in tensors}
+
+
+def read_request(request: Any, known: Iterable[str]) -> Tensors:
+    """`/generate` turns a JSON key that is not an input into a parameter, so those are refused."""
+    try:
+        keys = list(json.loads(request.parameters() or "{}", strict=False))
+    except ValueError:  # Triton does not escape all that it puts in this JSON.
+        raise InvalidRequest("the request has parameters that are not inputs") from None
+    for key in keys:
+        if not key.startswith(_TRITONS_OWN):
+            near = difflib.get_close_matches(key[:100], list(known), n=1)
+            if near == [key]:
+                raise InvalidRequest(f"{key} must be sent as an input, not as a parameter")
+            hint = f"; did you mean {near[0]}?" if near else ""
+            raise InvalidRequest(f"{quote(key)} is not an input of this model{hint}")
+    return read_tensors(request.inputs())
+
+
+def make_tensors(arrays: Tensors) -> list[Any]:
+    return [pb_utils.Tensor(name, np.ascontiguousarray(array)) for name, array in arrays.items()]
+
+
+def make_response(outputs: Tensors, specs: Mapping[str, TensorSpec]) -> Any:
+    """Triton does not check outputs against the config, and a wrong one reaches users as noise."""
+    for name, array in outputs.items():
+        if not _fits(array, specs[name]):
+            raise InternalError(f"output {name} is {array.dtype} {array.shape}, not {specs[name]}")
+    return pb_utils.InferenceResponse(output_tensors=make_tensors(outputs))
+
+
+def make_error(error: RequestError) -> Any:
+    code = getattr(pb_utils.TritonError, error.triton_code)
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(error.to_wire(), code))
+
+
+def _fits(array: npt.NDArray[Any], spec: TensorSpec) -> bool:
+    return (
+        array.dtype == NUMPY_TYPES[spec.datatype]
+        and array.ndim == len(spec.dims)
+        and all(want in (-1, have) for want, have in zip(spec.dims, array.shape, strict=True))
+    )

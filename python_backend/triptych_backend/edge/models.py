@@ -1,0 +1,168 @@
+"""The classes that an exported repository's `model.py` files name. They must keep their names.
+
+Stages are imported when they are built, so that each process loads only the libraries it uses.
+"""
+
+import json
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from triptych_backend.arrays import Tensors
+from triptych_backend.edge.bls import Caller
+from triptych_backend.edge.convert import make_error, make_response, read_request
+from triptych_backend.edge.metrics import MetricsPublisher
+from triptych_backend.edge.reply import TritonReply
+from triptych_backend.stages.context import Context, Reply
+from triptych_backend.stages.workers import as_request_error
+from triptych_contract import layout
+from triptych_contract.errors import Overloaded, RequestError
+from triptych_contract.manifest import read_manifest
+from triptych_contract.settings import OVERRIDES_VARIABLE, Settings, parse_settings
+
+
+class BatchStage(Protocol):
+    def run(self, requests: Sequence[Tensors]) -> list[Tensors | RequestError]: ...
+
+
+class QueueStage(Protocol):
+    @property
+    def capacity(self) -> int:
+        """How many requests it works on at once."""
+
+    def submit(self, request: Tensors, reply: Reply) -> None: ...
+
+    def metrics(self) -> dict[str, int]: ...
+
+    def close(self) -> None: ...
+
+
+class _Model:
+    role: str
+
+    def initialize(self, args: dict[str, str]) -> None:
+        name = json.loads(args["model_config"])["parameters"]["export"]["string_value"]
+        repository = Path(args["model_repository"]).parent
+        manifest = read_manifest(repository, name)
+        overrides = parse_settings(os.environ.get(OVERRIDES_VARIABLE, "").split())
+        settings = Settings().changed({**manifest.settings, **overrides})
+        stage = layout.stages(manifest)[self.role]
+        self.inputs = [spec.name for spec in stage.inputs]
+        self.outputs = {spec.name: spec for spec in stage.outputs}
+        self.start(Context(repository, manifest, settings, Caller(manifest)))
+
+    def start(self, context: Context) -> None:
+        raise NotImplementedError
+
+
+class _AnswersAtOnce(_Model):
+    def build(self, context: Context) -> BatchStage:
+        raise NotImplementedError
+
+    def start(self, context: Context) -> None:
+        self.stage = self.build(context)
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        try:
+            results = self.stage.run([read_request(request, self.inputs) for request in requests])
+            return [
+                make_error(one)
+                if isinstance(one, RequestError)
+                else make_response(one, self.outputs)
+                for one in results
+            ]
+        except Exception as error:
+            if len(requests) == 1:
+                return [make_error(as_request_error(error))]
+            # Find out whose fault it was, and answer the others.
+            return [self.execute([request])[0] for request in requests]
+
+
+class _AnswersLater(_Model):
+    """`execute` only checks and enqueues. Triton's queue limit cannot see that, so we keep ours."""
+
+    def build(self, context: Context) -> QueueStage:
+        raise NotImplementedError
+
+    def start(self, context: Context) -> None:
+        self.stage = self.build(context)
+        self.max_waiting = context.settings.max_waiting_requests
+        self.num_unfinished = 0
+        self.lock = threading.Lock()
+        self.publisher = MetricsPublisher(
+            context.manifest.name + self.role,
+            lambda: {"unfinished_requests": self.num_unfinished, **self.stage.metrics()},
+        )
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self.count(+1)
+            reply = TritonReply(request.get_response_sender(), self.outputs, lambda: self.count(-1))
+            try:
+                if self.num_unfinished > self.stage.capacity + self.max_waiting:
+                    raise Overloaded(
+                        f"the queue is full (max_waiting_requests is {self.max_waiting}); "
+                        "try again later"
+                    )
+                self.stage.submit(read_request(request, self.inputs), reply)
+            except Exception as error:
+                reply.fail(as_request_error(error))
+
+    def count(self, change: int) -> None:
+        with self.lock:
+            self.num_unfinished += change
+
+    def finalize(self) -> None:
+        self.stage.close()
+        self.publisher.close()
+
+
+class LanguageModel(_AnswersLater):
+    role = layout.LANGUAGE_MODEL
+
+    def build(self, context: Context) -> QueueStage:
+        from triptych_backend.stages.language_model import LanguageModelStage
+
+        return LanguageModelStage(context)
+
+
+class Encode(_AnswersLater):
+    role = layout.ENCODE
+
+    def build(self, context: Context) -> QueueStage:
+        from triptych_backend.stages.encode import EncodeStage
+
+        return EncodeStage(context)
+
+
+class Preprocess(_AnswersLater):
+    role = layout.PREPROCESS
+
+    def build(self, context: Context) -> QueueStage:
+        from triptych_backend.stages.preprocess import PreprocessStage
+
+        return PreprocessStage(context)
+
+
+class VisionEncoder(_AnswersAtOnce):
+    role = layout.VISION_ENCODER
+
+    def build(self, context: Context) -> BatchStage:
+        from triptych_backend.stages.vision import GraphStage
+
+        return GraphStage(context, self.role)
+
+
+class Projection(VisionEncoder):
+    role = layout.PROJECTION
+
+
+class Pooling(_AnswersAtOnce):
+    role = layout.POOLING
+
+    def build(self, context: Context) -> BatchStage:
+        from triptych_backend.stages.pooling import PoolingStage
+
+        return PoolingStage(context)

@@ -1,0 +1,1 @@
+"""Continuous batching: one loop that advances prompts, decoding and pooling requests alike."""

@@ -1,0 +1,78 @@
+"""One sequence's part in the engine's steps."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from triptych_backend.arrays import Floats
+from triptych_backend.runtime.protocol import Decoder, SegmentOutput
+from triptych_contract.errors import RequestError
+
+Result = TypeVar("Result", contravariant=True)
+
+
+class Listener(Protocol[Result]):
+    """A job's way out. Called on the engine's thread, so `put` and `fail` must not block."""
+
+    def put(self, result: Result) -> None: ...
+
+    def fail(self, error: RequestError) -> None: ...
+
+    def cancelled(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The model reads `image_rows` [rows, width], then `ids`."""
+
+    ids: list[int]
+    image_rows: Floats | None = None
+
+    @property
+    def num_image_rows(self) -> int:
+        return 0 if self.image_rows is None else len(self.image_rows)
+
+    def __len__(self) -> int:
+        return self.num_image_rows + len(self.ids)
+
+
+class Job(ABC, Generic[Result]):
+    def __init__(self, prompt: Prompt, max_new_tokens: int, listener: Listener[Result]) -> None:
+        self.prompt = prompt
+        self.max_new_tokens = max_new_tokens
+        self.listener = listener
+        self.ids = list(prompt.ids)
+
+    def embeds(self, decoder: Decoder, start: int, end: int) -> Floats:
+        skip = self.prompt.num_image_rows
+        text = decoder.embed(self.ids[max(0, start - skip) : max(0, end - skip)])
+        if self.prompt.image_rows is None or start >= skip:
+            return text
+        return np.concatenate([self.prompt.image_rows[start:end], text])
+
+    @abstractmethod
+    def num_logits(self, start: int, end: int) -> int:
+        """How many of these rows, counted from the last, need logits."""
+
+    @abstractmethod
+    def advance(self, end: int, output: SegmentOutput) -> bool:
+        """Take the output of the rows up to `end`. True when the job has given its last result."""
+
+
+class HiddenStateJob(Job[Floats]):
+    """Gives the prompt's last hidden states, [rows, width], however it was cut into chunks."""
+
+    def __init__(self, prompt: Prompt, listener: Listener[Floats]) -> None:
+        super().__init__(prompt, 0, listener)
+        self._chunks: list[Floats] = []
+
+    def num_logits(self, start: int, end: int) -> int:
+        return 0
+
+    def advance(self, end: int, output: SegmentOutput) -> bool:
+        self._chunks.append(output.hidden)
+        if done := end == len(self.prompt):
+            self.listener.put(np.concatenate(self._chunks))
+        return done

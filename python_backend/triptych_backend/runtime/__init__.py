@@ -1,0 +1,1 @@
+"""Running graphs and owning the KV cache. `loading` picks the implementation."""

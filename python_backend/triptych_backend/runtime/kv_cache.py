@@ -1,0 +1,42 @@
+"""The KV cache in host memory."""
+
+import math
+import mmap
+
+import numpy as np
+
+from triptych_contract.manifest import LanguageSpec
+
+# Touching fresh pages costs milliseconds a request, so a slot that held no more than this keeps
+# its pages for the next one.
+_KEPT_TOKENS = 128
+
+
+class KvCache:
+    """`tensors` is [2 * layers, slots, heads, capacity, head size]: keys, then values, by layer.
+
+    Each slot has addresses for a whole context, and only the rows that were written take memory.
+    So the scheduler's token budget, not the number of slots, bounds the resident size.
+    """
+
+    def __init__(self, spec: LanguageSpec, slots: int, capacity: int) -> None:
+        shape = (2 * spec.layers, slots, spec.heads, capacity, spec.head_size)
+        no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
+        self._memory = mmap.mmap(-1, 4 * math.prod(shape), mmap.MAP_PRIVATE | no_reserve)
+        try:
+            self._memory.madvise(mmap.MADV_NOHUGEPAGE)
+        except OSError:
+            pass  # This kernel has no huge pages to fill the gaps with.
+        self.tensors = np.frombuffer(self._memory, np.float32).reshape(shape)
+        self.lengths = [0] * slots
+
+    def release(self, slot: int) -> None:
+        if self.lengths[slot] > _KEPT_TOKENS:
+            tensor_bytes, slot_bytes = self.tensors.strides[:2]
+            for index in range(len(self.tensors)):
+                start = index * tensor_bytes + slot * slot_bytes
+                first = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
+                end = (start + slot_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
+                if end > first:
+                    self._memory.madvise(mmap.MADV_DONTNEED, first, end - first)
+        self.lengths[slot] = 0

@@ -1,0 +1,128 @@
+"""The language model on ONNX Runtime, with its KV cache bound in place.
+
+Matrix products see the rows of all sequences packed together. Attention sees them on a grid, one
+line for each slot in a range, padded to the longest segment.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from triptych_backend.arrays import Floats
+from triptych_backend.runtime.kv_cache import KvCache
+from triptych_backend.runtime.onnx_graph import open_session
+from triptych_backend.runtime.protocol import Segment, SegmentOutput
+from triptych_contract.layout import TOKEN_EMBEDDINGS_FILE
+from triptych_contract.manifest import LanguageSpec
+from triptych_contract.settings import Settings
+
+# A further run reads all the weights again, which costs about as much as this many empty cells.
+_CELLS_PER_RUN = 192
+
+
+def group_into_runs(segments: Sequence[Segment]) -> list[list[Segment]]:
+    """Share a run where padding the grid costs less than another pass over the weights."""
+    runs: list[list[Segment]] = []
+    for segment in sorted(segments, key=lambda one: (-len(one.embeds), one.slot)):
+        alone = _CELLS_PER_RUN + len(segment.embeds)
+        growth = [_cells([*run, segment]) - _cells(run) for run in runs]
+        if growth and min(growth) <= alone:
+            runs[growth.index(min(growth))].append(segment)
+        else:
+            runs.append([segment])
+    return runs
+
+
+def _cells(run: Sequence[Segment]) -> int:
+    slots = [segment.slot for segment in run]
+    return (max(slots) - min(slots) + 1) * len(run[0].embeds)
+
+
+class OnnxDecoder:
+    def __init__(self, path: Path, spec: LanguageSpec, settings: Settings) -> None:
+        self._session = open_session(path, settings.threads)
+        self._table = np.asarray(np.load(path.with_name(TOKEN_EMBEDDINGS_FILE), mmap_mode="r"))
+        # The attention kernel wants room for a whole padded line after a slot's last row.
+        capacity = spec.context_tokens + min(spec.context_tokens, settings.max_batch_tokens)
+        self._cache = KvCache(spec, settings.max_batch_sequences, capacity)
+        self._binding = lru_cache(maxsize=64)(self._bind_cache)
+
+    def embed(self, ids: Sequence[int]) -> Floats:
+        rows: Floats = self._table.take(ids, axis=0)
+        return rows
+
+    def release(self, slot: int) -> None:
+        self._cache.release(slot)
+
+    def run(self, segments: Sequence[Segment]) -> list[SegmentOutput]:
+        decoding = all(len(segment.embeds) == 1 for segment in segments)
+        by_slot = {}
+        for run in [list(segments)] if decoding else group_into_runs(segments):
+            by_slot.update(zip([one.slot for one in run], self._forward(run), strict=True))
+        return [by_slot[segment.slot] for segment in segments]
+
+    def _forward(self, run: Sequence[Segment]) -> list[SegmentOutput]:
+        slots = np.array([segment.slot for segment in run])
+        starts = np.array([segment.start for segment in run])
+        counts = np.array([len(segment.embeds) for segment in run])
+        wanted = np.array([segment.num_logits for segment in run])
+        first_slot, lines = int(slots.min()), int(slots.max() - slots.min() + 1)
+        line = slots - first_slot
+        row_ends, logit_ends = counts.cumsum(), wanted.cumsum()
+
+        rows = np.arange(row_ends[-1])
+        row_lines = line.repeat(counts)
+        row_columns = rows - (row_ends - counts).repeat(counts)
+        cell_rows = np.zeros((lines, counts.max()), np.int64)
+        cell_rows[row_lines, row_columns] = rows
+        # A line with no new rows is idle: the kernel leaves its slot alone.
+        new_rows, last_positions = np.zeros((2, lines), np.int32)
+        new_rows[line] = counts
+        last_positions[line] = starts + counts - 1
+        feeds = {
+            "embeds": np.concatenate([segment.embeds for segment in run]),
+            "positions": starts.repeat(counts) + row_columns,
+            "logit_rows": rows[row_columns >= (counts - wanted).repeat(counts)],
+            "cell_rows": cell_rows,
+            "row_cells": np.stack([row_lines, row_columns], axis=1),
+            "new_rows": new_rows,
+            "last_positions": last_positions,
+            "longest": np.array(last_positions.max() + 1, np.int32),
+        }
+        hidden = np.empty_like(feeds["embeds"])
+        logits = np.empty((logit_ends[-1], len(self._table)), np.float32)
+
+        binding = self._binding(first_slot, lines)
+        for name, array in feeds.items():
+            binding.bind_input(name, *_in_place(array))
+        binding.bind_output("hidden", *_in_place(hidden))
+        binding.bind_output("logits", *_in_place(logits))
+        for segment in run:
+            self._cache.lengths[segment.slot] = segment.start + len(segment.embeds)
+        self._session.run_with_iobinding(binding)
+        return [
+            SegmentOutput(hidden[row_end - count : row_end], logits[logit_end - n : logit_end])
+            for row_end, count, logit_end, n in zip(
+                row_ends.tolist(),
+                counts.tolist(),
+                logit_ends.tolist(),
+                wanted.tolist(),
+                strict=True,
+            )
+        ]
+
+    def _bind_cache(self, first_slot: int, lines: int) -> Any:
+        binding = self._session.io_binding()
+        for index, tensor in enumerate(self._cache.tensors):
+            window = _in_place(tensor[first_slot : first_slot + lines])
+            binding.bind_input(f"cache.{index}", *window)
+            binding.bind_output(f"updated_cache.{index}", *window)
+        return binding
+
+
+def _in_place(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+    """The arguments that bind a contiguous array without copying it."""
+    return "cpu", 0, array.dtype.type, array.shape, array.__array_interface__["data"][0]

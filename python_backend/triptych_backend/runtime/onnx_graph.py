@@ -1,0 +1,34 @@
+"""ONNX Runtime sessions, set up to share a machine with other stages."""
+
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from triptych_backend.arrays import Floats
+from triptych_backend.runtime.cores import usable_cores
+from triptych_contract.errors import TriptychError
+
+
+def open_session(path: Path, threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or usable_cores()
+    # Spin between the operators of a run, but leave the cores to other stages after it.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A pattern is kept for every input shape, and ours keep changing.
+    options.enable_mem_pattern = False
+    options.log_severity_level = 3
+    try:
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise TriptychError(f"cannot load {path}; export the model again ({error})") from error
+
+
+class OnnxGraph:
+    def __init__(self, path: Path, threads: int) -> None:
+        self._session = open_session(path, threads)
+        self._input = self._session.get_inputs()[0].name
+
+    def __call__(self, batch: Floats) -> Floats:
+        output: Floats = self._session.run(None, {self._input: batch})[0]
+        return output

@@ -1,0 +1,1 @@
+"""What each Triton model does, on plain NumPy arrays."""

@@ -1,0 +1,75 @@
+"""A generation request's tensors -> its prompt and options."""
+
+from triptych_backend.engine.generation import GenerationOptions
+from triptych_backend.engine.sampling import Sampling
+from triptych_backend.stages.inputs import Inputs
+from triptych_backend.stages.prompts import Item, Prompts, read_truncate
+from triptych_contract.errors import InvalidRequest
+from triptych_contract.manifest import LanguageSpec
+
+_DEFAULT_MAX_TOKENS = 64
+_MAX_STOP_CHARS = 256
+
+
+def read_generation(
+    inputs: Inputs, prompts: Prompts, language: LanguageSpec
+) -> tuple[Item, GenerationOptions]:
+    sampling, stop_words = _sampling(inputs), _stop_words(inputs)
+    prompt_logprobs = inputs.flag("prompt_logprobs")
+    most_top = min(inputs.settings.max_top_logprobs, language.vocab_size)
+    top_logprobs = inputs.integer("top_logprobs", 0, least=0, most=most_top)
+    min_tokens = inputs.integer("min_tokens", 0, least=0)
+    # No new tokens at all makes sense only when scoring the prompt.
+    max_tokens = inputs.integer(
+        "max_tokens", _DEFAULT_MAX_TOKENS, least=0 if prompt_logprobs else 1
+    )
+
+    keep, fit = read_truncate(inputs)
+    (item,) = prompts.items(inputs, keep, "left")
+    if "max_tokens" not in inputs:
+        # Where the prompt is being cut to fit, the default leaves it at least half the context.
+        taken = min(item.num_rows, prompts.max_rows // 2) if fit else item.num_rows
+        max_tokens = max(1, min(max_tokens, prompts.max_rows - taken))
+    if fit:
+        item = item.cut(item.num_rows + max_tokens - prompts.max_rows, "left")
+    if (excess := item.num_rows + max_tokens - prompts.max_rows) > 0:
+        raise InvalidRequest(
+            f"the prompt ({item.num_rows} tokens) plus max_tokens ({max_tokens}) exceeds "
+            f"{prompts.limit_text} by {excess}; shorten one of them, or set truncate"
+        )
+    if min_tokens > max_tokens:
+        raise InvalidRequest(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens})")
+    return item, GenerationOptions(
+        max_tokens=max_tokens,
+        min_tokens=min_tokens,
+        sampling=sampling,
+        stop_words=stop_words,
+        eos_ids=() if inputs.flag("ignore_eos") else language.eos_ids,
+        stream=inputs.flag("stream"),
+        logprobs=inputs.flag("logprobs", default=top_logprobs > 0),
+        prompt_logprobs=prompt_logprobs,
+        top_logprobs=top_logprobs,
+    )
+
+
+def _sampling(inputs: Inputs) -> Sampling:
+    return Sampling(
+        temperature=inputs.number("temperature", 0.0, least=0),
+        top_k=inputs.integer("top_k", 0, least=-1),
+        top_p=inputs.number("top_p", 1.0, least=0, most=1, above=True),
+        seed=inputs.integer("seed", 0, least=0, most=2**64 - 1) if "seed" in inputs else None,
+        repetition_penalty=inputs.number("repetition_penalty", 1.0, least=0, above=True),
+        frequency_penalty=inputs.number("frequency_penalty", 0.0, least=-2, most=2),
+        presence_penalty=inputs.number("presence_penalty", 0.0, least=-2, most=2),
+    )
+
+
+def _stop_words(inputs: Inputs) -> list[str]:
+    words = inputs.texts("stop_words", "max_stop_words")
+    for index, word in enumerate(words):
+        if not 1 <= len(word) <= _MAX_STOP_CHARS:
+            raise InvalidRequest(
+                f"stop_words[{index}] has {len(word)} characters; "
+                f"it must have from 1 to {_MAX_STOP_CHARS}"
+            )
+    return words

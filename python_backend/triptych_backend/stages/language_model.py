@@ -1,0 +1,112 @@
+"""`NAME`: generation when called directly, hidden states when it is an ensemble's step."""
+
+import numpy as np
+
+from triptych_backend.arrays import Tensors
+from triptych_backend.engine.core import Engine
+from triptych_backend.engine.generation import GenerationJob
+from triptych_backend.engine.job import HiddenStateJob, Prompt
+from triptych_backend.engine.thread import EngineThread
+from triptych_backend.runtime.loading import load_decoder
+from triptych_backend.runtime.protocol import Segment
+from triptych_backend.stages.context import Context, Reply
+from triptych_backend.stages.generate_request import read_generation
+from triptych_backend.stages.inputs import Inputs, byte_size, strings
+from triptych_backend.stages.prompts import Prompts, preprocess_inputs
+from triptych_backend.stages.responses import HiddenStateOutbox, ItemListener, TextOutbox
+from triptych_backend.stages.sender import Sender
+from triptych_backend.stages.workers import Workers
+from triptych_contract import layout, tensors
+from triptych_contract.errors import InvalidRequest
+
+_STEP_INPUTS = [spec.name for spec in tensors.HIDDEN_STATE_INPUTS]
+_IMAGE_ROWS = tensors.IMAGE_ROWS.name
+# Requests up to this size are read at once, in less time than handing them to a thread takes.
+_SMALL_BYTES = 4096
+
+
+class LanguageModelStage:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._tokenizer = context.load_tokenizer()
+        self._prompts = Prompts(context, self._tokenizer)
+        decoder = load_decoder(context.repository, context.manifest, context.settings)
+        decoder.run([Segment(0, 0, decoder.embed([0]), 1)])  # Warm before Triton says ready.
+        decoder.release(0)
+        self._engine = Engine(decoder, context.settings)
+        self._engine_thread = EngineThread(self._engine)
+        self._sender = Sender()
+        self._readers = Workers(2)
+        self._image_workers = Workers(2 * layout.MAX_BATCH_IMAGES)
+        self.capacity = context.settings.max_batch_sequences
+
+    def submit(self, request: Tensors, reply: Reply) -> None:
+        inputs = Inputs(request, self._context.settings)
+        if any(name in inputs for name in (*_STEP_INPUTS, _IMAGE_ROWS)):
+            self._read_hidden_states(inputs, reply)
+        elif "image" in inputs or "pixel_values" in inputs:
+            self._image_workers.submit(reply, lambda: self._generate(inputs, reply))
+        elif sum(map(byte_size, request.values())) > _SMALL_BYTES:
+            self._readers.submit(reply, lambda: self._generate(inputs, reply))
+        else:
+            self._generate(inputs, reply)
+
+    def metrics(self) -> dict[str, int]:
+        scheduler = self._engine.scheduler
+        return {
+            "steps_total": self._engine.num_steps,
+            "rows_total": self._engine.num_rows,
+            "running_sequences": len(scheduler.running),
+            "waiting_sequences": len(scheduler.waiting),
+            "reserved_cache_tokens": scheduler.num_reserved,
+        }
+
+    def close(self) -> None:
+        self._readers.close()
+        self._image_workers.close()
+        self._engine_thread.close()
+        self._sender.close()
+
+    def _generate(self, inputs: Inputs, reply: Reply) -> None:
+        item, options = read_generation(inputs, self._prompts, self._context.manifest.language)
+        rows = item.picture.rows if item.picture else None
+        if item.picture and rows is None:
+            image = preprocess_inputs([item.picture], first_item=None)
+            rows = self._context.call(layout.IMAGE_PIPELINE, image)[_IMAGE_ROWS][0]
+        prompt = Prompt(item.ids, rows)
+        outbox = TextOutbox(reply, self._sender, prompt, options, self._tokenizer)
+        self._engine_thread.submit([GenerationJob(prompt, options, self._tokenizer, outbox)])
+
+    def _read_hidden_states(self, inputs: Inputs, reply: Reply) -> None:
+        """The door has checked all this, but any caller can set these inputs."""
+        others = inputs.tensors.keys() - {*_STEP_INPUTS, _IMAGE_ROWS}
+        inputs.refuse(others, "the encode_* inputs belong to the ensemble and take nothing else")
+        inputs.require(*_STEP_INPUTS)
+        settings, width = inputs.settings, self._context.manifest.language.width
+        lengths = inputs.tensors["encode_lengths"].astype(np.int64)
+        if not 1 <= len(lengths) <= settings.max_items:
+            raise InvalidRequest(f"encode_lengths must have 1 to {settings.max_items} items")
+        if lengths.min() < 0 or lengths.sum() != inputs.tensors["encode_ids"].size:
+            raise InvalidRequest("encode_lengths must add up to the length of encode_ids")
+        images = None
+        if _IMAGE_ROWS in inputs:
+            images = inputs.floats(_IMAGE_ROWS, (len(lengths), -1, width))
+        rows = lengths + (0 if images is None else images.shape[1])
+        if rows.min() < 1 or rows.max() > self._prompts.max_rows:
+            raise InvalidRequest(f"each item needs from 1 token to {self._prompts.limit_text}")
+        if rows.sum() > max(layout.MAX_PIECE_ROWS, self._prompts.max_rows):
+            raise InvalidRequest(f"encode_ids may hold {layout.MAX_PIECE_ROWS} tokens in all")
+        ids = self._prompts.checked_ids("encode_ids", inputs.tensors["encode_ids"])
+
+        passed_on: Tensors = {
+            "hidden_pooling": strings([inputs.choice("encode_pooling", "", tensors.POOLINGS)]),
+            "hidden_normalize": inputs.tensors["encode_normalize"],
+        }
+        outbox = HiddenStateOutbox(reply, self._sender, len(lengths), passed_on)
+        jobs = []
+        for index, end in enumerate(lengths.cumsum()):
+            prompt = Prompt(
+                ids[end - lengths[index] : end], None if images is None else images[index]
+            )
+            jobs.append(HiddenStateJob(prompt, ItemListener(outbox, index)))
+        self._engine_thread.submit(jobs)

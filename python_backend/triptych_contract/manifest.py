@@ -1,0 +1,125 @@
+"""The manifest: what one export in a repository is. Stored as `NAME.manifest.json`."""
+
+import dataclasses
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from triptych_contract.errors import TriptychError, quote
+from triptych_contract.pixels import PixelRecipe
+
+FORMAT_VERSION = 1
+SUFFIX = ".manifest.json"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """`kind` is starter, hub or folder. A folder's `location` is relative to the repository."""
+
+    kind: str
+    location: str
+    revision: str | None
+
+
+@dataclass(frozen=True)
+class LanguageSpec:
+    vocab_size: int
+    context_tokens: int
+    width: int
+    layers: int
+    heads: int
+    head_size: int
+    bos_id: int | None
+    eos_ids: list[int]
+
+
+@dataclass(frozen=True)
+class VisionSpec:
+    pixels: PixelRecipe
+    rows_per_image: int
+    query_width: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One line of the fidelity gate. `bound` is `at most` or `at least`."""
+
+    name: str
+    value: float
+    bound: str
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.value <= self.limit if self.bound == "at most" else self.value >= self.limit
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`precisions` maps each graph to its own. `fidelity` is empty if the gate was skipped."""
+
+    name: str
+    source: Origin
+    language: LanguageSpec
+    vision: VisionSpec | None
+    runtime: str = "onnxruntime"
+    pooling: str = "last"
+    precisions: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, int] = field(default_factory=dict)
+    fidelity: list[Measurement] = field(default_factory=list)
+
+
+def check_name(name: str) -> str:
+    """Names become folders, URL paths and strings in config.pbtxt, so they stay plain."""
+    if not _NAME.fullmatch(name):
+        raise TriptychError(
+            f"{quote(name)} cannot name a model: use up to 128 ASCII letters, digits, '.', '_' "
+            "and '-', starting with a letter or digit"
+        )
+    return name
+
+
+def default_name(source: str) -> str:
+    """The last part of SOURCE, made plain."""
+    path = Path(source).expanduser()
+    last = path.resolve().name if path.name in ("", "..") else path.name
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", last).strip("._-")[:128] or "model"
+
+
+def exports_in(repository: Path) -> list[str]:
+    names = (path.name.removesuffix(SUFFIX) for path in repository.glob(f"*{SUFFIX}"))
+    return sorted(filter(_NAME.fullmatch, names))
+
+
+def write_manifest(manifest: Manifest, repository: Path) -> None:
+    values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    (repository / f"{manifest.name}{SUFFIX}").write_text(json.dumps(values, indent=2) + "\n")
+
+
+def read_manifest(repository: Path, name: str) -> Manifest:
+    path = repository / f"{name}{SUFFIX}"
+    try:
+        values = json.loads(path.read_bytes())
+        if (version := values.pop("format_version")) != FORMAT_VERSION:
+            raise TriptychError(
+                f"{path} has format version {quote(version)}, and this release reads "
+                f"{FORMAT_VERSION}; upgrade Triptych"
+            )
+        return _from_json(values)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise TriptychError(f"cannot read {path} ({error!r}); export the model again") from error
+
+
+def _from_json(values: dict[str, Any]) -> Manifest:
+    if (vision := values["vision"]) is not None:
+        vision = VisionSpec(**{**vision, "pixels": PixelRecipe(**vision["pixels"])})
+    nested = {
+        "source": Origin(**values["source"]),
+        "language": LanguageSpec(**values["language"]),
+        "vision": vision,
+        "fidelity": [Measurement(**line) for line in values["fidelity"]],
+    }
+    return Manifest(**{**values, **nested})

@@ -1,0 +1,78 @@
+"""An export's `config.pbtxt` and `model.py` files, rendered from its layout."""
+
+from pathlib import Path
+
+from triptych_contract import layout
+from triptych_contract.layout import Ensemble, Stage
+from triptych_contract.manifest import Manifest, check_name
+from triptych_contract.tensors import TensorSpec
+
+
+def _signature(name: str) -> str:
+    return f"# Written by `triptych export` for {check_name(name)}. The next export replaces it."
+
+
+def belongs_to(model_folder: Path, name: str) -> bool:
+    """Whether this folder is one of the models of the export `name`."""
+    config = model_folder / "config.pbtxt"
+    return config.is_file() and config.read_bytes().startswith(_signature(name).encode())
+
+
+def render(manifest: Manifest) -> dict[str, str]:
+    """Path in the repository -> text."""
+    name, files = manifest.name, {}
+    for stage in layout.stages(manifest).values():
+        files[f"{name}{stage.role}/config.pbtxt"] = _stage_config(name, stage)
+        files[f"{name}{stage.role}/1/model.py"] = (
+            f"from triptych_backend.edge.models import {stage.entry}\n\n"
+            f"TritonPythonModel = {stage.entry}\n"
+        )
+    for ensemble in layout.ensembles(manifest):
+        files[f"{name}{ensemble.role}/config.pbtxt"] = _ensemble_config(name, ensemble)
+        # Triton wants a version folder, and git and object stores drop empty ones.
+        files[f"{name}{ensemble.role}/1/.keep"] = ""
+    return files
+
+
+def _tensors(kind: str, specs: list[TensorSpec], optional: bool, batched: bool) -> list[str]:
+    rows = []
+    for spec in specs:
+        data_type = "STRING" if spec.datatype == "BYTES" else spec.datatype
+        dims = list(spec.dims[1:] if batched else spec.dims)
+        tail = " optional: true" if optional else ""
+        rows.append(f'  {{ name: "{spec.name}" data_type: TYPE_{data_type} dims: {dims}{tail} }}')
+    return [f"{kind} [", ",\n".join(rows), "]"]
+
+
+def _stage_config(name: str, stage: Stage) -> str:
+    lines = [
+        _signature(name),
+        f'name: "{name}{stage.role}"',
+        'backend: "python"',
+        f"max_batch_size: {layout.MAX_BATCH_IMAGES if stage.batched else 0}",
+        *["dynamic_batching { }"] * stage.batched,
+        *["model_transaction_policy { decoupled: true }"] * stage.decoupled,
+        *_tensors("input", stage.inputs, stage.optional_inputs, stage.batched),
+        *_tensors("output", stage.outputs, False, stage.batched),
+        "instance_group [{ kind: KIND_CPU count: 1 }]",
+        f'parameters {{ key: "export" value {{ string_value: "{name}" }} }}',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _ensemble_config(name: str, ensemble: Ensemble) -> str:
+    lines = [
+        _signature(name),
+        f'name: "{name}{ensemble.role}"',
+        'platform: "ensemble"',
+        "max_batch_size: 0",
+        *_tensors("input", ensemble.inputs, True, False),
+        *_tensors("output", ensemble.outputs, False, False),
+        "ensemble_scheduling {",
+    ]
+    for step in ensemble.steps:
+        lines += ["  step {", f'    model_name: "{name}{step.role}"', "    model_version: -1"]
+        for kind, specs in (("input_map", step.inputs), ("output_map", step.outputs)):
+            lines += [f'    {kind} {{ key: "{s.name}" value: "{s.name}" }}' for s in specs]
+        lines.append("  }")
+    return "\n".join([*lines, "}"]) + "\n"

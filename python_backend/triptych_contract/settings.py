@@ -1,0 +1,61 @@
+"""What `--set KEY=VALUE` can change: stored at export, overridden at serve."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from triptych_contract.errors import TriptychError, quote
+
+# `serve` hands its overrides to the stages in this variable, as KEY=VALUE words.
+OVERRIDES_VARIABLE = "TRIPTYCH_SET"
+_MIB = 2**20
+
+
+def _setting(default: int, least: int = 1, most: int = 2**31 - 1) -> int:
+    return field(default=default, metadata={"least": least, "most": most})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/settings.md says what each one means."""
+
+    max_image_bytes: int = _setting(64 * _MIB)
+    max_image_pixels: int = _setting(120_000_000)
+    max_text_bytes: int = _setting(_MIB)
+    max_items: int = _setting(2048)
+    max_request_bytes: int = _setting(256 * _MIB)
+    max_output_bytes: int = _setting(256 * _MIB)
+    max_waiting_requests: int = _setting(1024)
+    max_stop_words: int = _setting(64)
+    max_top_logprobs: int = _setting(20)
+    max_batch_sequences: int = _setting(32, most=1024)
+    max_batch_tokens: int = _setting(256)
+    max_mixed_prefill_tokens: int = _setting(64)
+    cache_tokens: int = _setting(16384)
+    threads: int = _setting(0, least=0, most=1024)
+
+    def changed(self, changes: Mapping[str, int]) -> "Settings":
+        fields = {one.name: one for one in dataclasses.fields(self)}
+        for key, value in changes.items():
+            if key not in fields:
+                near = difflib.get_close_matches(key, fields, n=1)
+                hint = f"did you mean {near[0]}?" if near else f"they are {', '.join(fields)}"
+                raise TriptychError(f"there is no setting {quote(key)}; {hint}")
+            least, most = fields[key].metadata["least"], fields[key].metadata["most"]
+            if type(value) is not int or not least <= value <= most:
+                raise TriptychError(f"{key} must be from {least} to {most}, not {quote(value)}")
+        return dataclasses.replace(self, **changes)
+
+
+def parse_settings(pairs: Iterable[str]) -> dict[str, int]:
+    """Checked changes from KEY=VALUE strings."""
+    changes = {}
+    for pair in pairs:
+        key, _, value = pair.partition("=")
+        try:
+            changes[key.strip()] = int(value)
+        except ValueError:
+            raise TriptychError(f"--set takes KEY=WHOLE_NUMBER, not {quote(pair)}") from None
+    Settings().changed(changes)
+    return changes

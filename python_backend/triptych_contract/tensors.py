@@ -1,0 +1,107 @@
+"""Every tensor that crosses Triton. docs/api.md says what the public ones mean."""
+
+from dataclasses import dataclass
+
+from triptych_contract.manifest import Manifest
+
+POOLINGS = ("cls", "last", "mean", "all")
+NUMPY_TYPES = {
+    "BOOL": "bool",
+    "BYTES": "object",
+    "FP32": "float32",
+    "INT32": "int32",
+    "UINT64": "uint64",
+}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """`datatype` is Triton's protocol name; -1 in `dims` is any size."""
+
+    name: str
+    datatype: str
+    dims: tuple[int, ...] = (1,)
+
+
+def _scalars(datatype: str, *names: str) -> list[TensorSpec]:
+    return [TensorSpec(name, datatype) for name in names]
+
+
+def _lists(datatype: str, *names: str) -> list[TensorSpec]:
+    return [TensorSpec(name, datatype, (-1,)) for name in names]
+
+
+def _logprob_outputs(prefix: str) -> list[TensorSpec]:
+    return [
+        TensorSpec(f"{prefix}token_logprobs", "FP32", (-1,)),
+        TensorSpec(f"{prefix}token_texts", "BYTES", (-1,)),
+        TensorSpec(f"{prefix}top_token_ids", "INT32", (-1, -1)),
+        TensorSpec(f"{prefix}top_token_logprobs", "FP32", (-1, -1)),
+        TensorSpec(f"{prefix}top_token_texts", "BYTES", (-1, -1)),
+    ]
+
+
+GENERATE_INPUTS = [
+    *_scalars("BYTES", "text_input", "image"),
+    *_lists("INT32", "input_ids"),
+    *_scalars("INT32", "max_tokens", "min_tokens", "truncate", "top_k", "top_logprobs"),
+    *_scalars("FP32", "temperature", "top_p"),
+    *_scalars("FP32", "repetition_penalty", "frequency_penalty", "presence_penalty"),
+    *_scalars("UINT64", "seed"),
+    *_lists("BYTES", "stop_words"),
+    *_scalars("BOOL", "ignore_eos", "stream", "logprobs", "prompt_logprobs"),
+]
+GENERATE_OUTPUTS = [
+    *_scalars("BYTES", "text_output", "finish_reason"),
+    *_lists("INT32", "token_ids", "prompt_token_ids"),
+    *_scalars("INT32", "num_input_tokens", "num_output_tokens"),
+    *_logprob_outputs(""),
+    *_logprob_outputs("prompt_"),
+]
+ENCODE_INPUTS = [
+    *_scalars("BYTES", "task", "pooling", "truncation_side"),
+    *_lists("BYTES", "text_input", "image"),
+    *_lists("INT32", "input_ids"),
+    *_scalars("INT32", "truncate"),
+    *_scalars("BOOL", "normalize"),
+]
+ENCODE_OUTPUTS = [
+    TensorSpec("output", "FP32", (-1, -1)),
+    *_lists("INT32", "row_counts", "num_input_tokens"),
+    *_lists("BYTES", "labels"),
+    TensorSpec("offsets", "INT32", (-1, 2)),
+]
+
+
+def image_tensor_inputs(manifest: Manifest | None) -> list[TensorSpec]:
+    """The two stand-ins for `image`. Their sizes are fixed, so that flat JSON arrays fit them."""
+    side = manifest.vision.pixels.size if manifest and manifest.vision else -1
+    width = manifest.language.width if manifest else -1
+    return [
+        TensorSpec("pixel_values", "FP32", (3, side, side)),
+        TensorSpec("image_embeds", "FP32", (-1, width)),
+    ]
+
+
+# Between stages. One ensemble request is a piece of a user's request: some of its items.
+# `first_item` is the number of the piece's first item there, for error messages.
+PREPROCESS_INPUTS = [
+    *_lists("BYTES", "image_files"),
+    TensorSpec("ready_pixels", "FP32", (-1, -1, -1, -1)),
+    *_scalars("INT32", "first_item"),
+]
+# The language model as an ensemble step. The items' ids are joined end to end.
+HIDDEN_STATE_INPUTS = [
+    *_lists("INT32", "encode_ids", "encode_lengths"),
+    *_scalars("BYTES", "encode_pooling"),
+    *_scalars("BOOL", "encode_normalize"),
+]
+# A step after a decoupled one can read nothing earlier, so the options are passed through.
+HIDDEN_STATE_OUTPUTS = [
+    TensorSpec("hidden_states", "FP32", (-1, -1)),
+    *_lists("INT32", "hidden_lengths"),
+    *_scalars("BYTES", "hidden_pooling"),
+    *_scalars("BOOL", "hidden_normalize"),
+]
+IMAGE_ROWS = TensorSpec("encode_image_rows", "FP32", (-1, -1, -1))
+POOLED = TensorSpec("pooled", "FP32", (-1, -1))

@@ -1,0 +1,1 @@
+"""The networks as plain torch modules, one file a family, each with its weight map."""

@@ -1,0 +1,34 @@
+"""Reading a checkpoint's config.json into a network's config class."""
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from triptych_contract.errors import TriptychError, quote
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Config = TypeVar("Config", bound="DataclassInstance")
+
+
+def read_config(kind: type[Config], values: Mapping[str, Any]) -> Config:
+    """Take the keys that `kind` has fields for. Absent and null ones keep the class's default."""
+    chosen = {}
+    for field in dataclasses.fields(kind):
+        value = values.get(field.name)
+        if value is None:
+            continue
+        types = typing.get_args(field.type) or (field.type,)
+        fits = type(value) in types or (type(value) is int and float in types)
+        if not fits or (type(value) in (int, float) and not value > 0):
+            raise TriptychError(f"the config's {field.name} cannot be {quote(value)}")
+        chosen[field.name] = value
+    return kind(**chosen)
+
+
+def head_size(width: int, heads: int) -> int:
+    if width % heads:
+        raise TriptychError(f"the config's width, {width}, does not divide into {heads} heads")
+    return width // heads
