@@ -101,7 +101,7 @@ def _to_array(spec: TensorSpec, value: Any) -> npt.NDArray[Any]:
     wanted = _WORDS.get(spec.datatype, "an integer from 0 to 2**64 - 1")
     error = InvalidRequest(f"{spec.name} takes {wanted}, not {quote(value)}")
     try:
-        given = np.atleast_1d(np.asarray(value))
+        given: npt.NDArray[Any] = np.atleast_1d(np.asarray(value))
     except ValueError:
         raise error from None
     if given.size and given.dtype.kind not in {"b": "b", "f": "iuf"}.get(dtype.kind, "iu"):

@@ -66,11 +66,11 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_text(text)
         gate = None if options.skip_verify else Gate(source)
-        language = LanguagePart(source, folder, manifest)
-        manifest = _choose(language, gate.language if gate else None, folder, manifest, options)
-        if source.bridge:
-            vision = VisionPart(source.bridge, folder, manifest)
+        vision = VisionPart(source.bridge, folder, manifest) if source.bridge else None
+        if vision:
             manifest = _choose(vision, gate.vision if gate else None, folder, manifest, options)
+        language = LanguagePart(source, vision, folder, manifest)
+        manifest = _choose(language, gate.language if gate else None, folder, manifest, options)
         write_manifest(manifest, folder)
     return manifest
 
@@ -98,7 +98,7 @@ def _choose(
         )
         if not failures:
             return replace(tried, fidelity=manifest.fidelity + found)
-        say(f"{part.graph} ({label}) is outside the gate: {failures}")
+        say(f"Not close enough: {failures}")
     wider = "use --precision auto, or " if options.precision == "int8" else ""
     raise TriptychError(
         f"{part.graph} fails the fidelity gate at --precision {options.precision}: {failures}. "

@@ -1,8 +1,8 @@
 """Putting an export into a repository whole, or not at all.
 
-An export is built in a hidden folder of the repository, which Triton skips and which is sure to be
-on the same file system, even where the repository is a mounted volume. It then takes a few renames
-to move in. A journal written first lets the next command finish them after a kill or a power cut.
+An export is built beside its repository, since Triton takes every folder inside for a model. It
+then takes a few renames to move in. A journal written first lets the next command finish them
+after a kill or a power cut.
 """
 
 import fcntl
@@ -27,7 +27,6 @@ def staged(repository: Path, name: str, models: Iterable[str]) -> Iterator[Path]
         raise TriptychError(f"{repository} is a file; --out takes a folder")
     created = not repository.exists()
     repository.mkdir(parents=True, exist_ok=True)
-    staging = repository / _STAGING
     with _locked(repository):
         _settle(repository)
         for model in models:
@@ -37,7 +36,8 @@ def staged(repository: Path, name: str, models: Iterable[str]) -> Iterator[Path]
                     "choose another --name or --out"
                 )
         try:
-            (staging / "new").mkdir(parents=True)
+            staging = _make_staging(repository)
+            (staging / "new").mkdir()
             yield staging / "new"
             for path in (staging / "new").rglob("*"):
                 _sync(path)
@@ -57,14 +57,38 @@ def staged(repository: Path, name: str, models: Iterable[str]) -> Iterator[Path]
 
 
 def finish_interrupted_export(repository: Path) -> None:
-    if (repository / _STAGING / "journal").exists():
+    beside, inside = _places(repository)
+    if repository.is_dir() and ((beside / "journal").exists() or inside.exists()):
         with _locked(repository):
             _settle(repository)
 
 
+def _places(repository: Path) -> tuple[Path, Path]:
+    real = repository.resolve()
+    return real.parent / f".{real.name}{_STAGING}", real / _STAGING
+
+
+def _make_staging(repository: Path) -> Path:
+    """Inside only where nothing can be renamed in from beside, as with a mounted volume."""
+    beside, inside = _places(repository)
+    try:
+        beside.mkdir()
+        (beside / "probe").touch()
+        (beside / "probe").rename(repository / f"{_STAGING}.probe").unlink()
+    except OSError:
+        shutil.rmtree(beside, ignore_errors=True)
+        inside.mkdir()
+        return inside
+    return beside
+
+
 def _settle(repository: Path) -> None:
-    """Move a journalled export in, or drop an unfinished one. Safe to stop and to repeat."""
-    staging = repository / _STAGING
+    for staging in _places(repository):
+        _move_in_or_drop(staging, repository)
+
+
+def _move_in_or_drop(staging: Path, repository: Path) -> None:
+    """Only a journalled export moves in. Safe to stop and to repeat."""
     if (journal := staging / "journal").exists():
         (staging / "old").mkdir(exist_ok=True)
         arriving = sorted(path.name for path in (staging / "new").iterdir())

@@ -65,8 +65,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention_out(self.attention(self.qkv(self.attention_norm(x))))
-        x = x + self.down(self.activation(self.up(self.mlp_norm(x))))
-        return x  # noqa: RET504
+        change: Tensor = self.down(self.activation(self.up(self.mlp_norm(x))))
+        return x + change
 
 
 class Gpt2(nn.Module):

@@ -49,8 +49,9 @@ def generate(
         "stop_words": stop or None,
         "truncate": truncate,
     }
+    prompts: list[str | None] = [*_texts([] if prompt is None else [prompt], input_file)]
     with Client(url) as client:
-        for text in _texts([] if prompt is None else [prompt], input_file) or [None]:
+        for text in prompts or [None]:
             if as_json:
                 fields = dataclasses.asdict(client.generate(model, text, **options))
                 print(json.dumps({k: v for k, v in fields.items() if v is not None}), flush=True)

@@ -102,6 +102,8 @@ class TritonServer:
         assert self._process.stdout
         with self._process.stdout as lines:
             for line in lines:
+                if "pinned system memory" in line:
+                    continue  # There is none without a GPU, and none is needed.
                 if self._ready:
                     with suppress(OSError, ValueError):  # Triton blocks if we stop reading.
                         sys.stderr.write(line)

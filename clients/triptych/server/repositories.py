@@ -60,6 +60,12 @@ def _repository(argument: str) -> Path:
     if argument != STARTER and folder.is_dir():
         finish_interrupted_export(folder)
         if exports_in(folder):
+            for entry in folder.iterdir():
+                if entry.is_dir() and not any(entry.glob("[0-9]*")):
+                    raise TriptychError(
+                        f"{entry} is not a model, and Triton takes every folder of a repository "
+                        "for one; move it elsewhere"
+                    )
             return folder.resolve()
         if any(folder.glob("*/config.pbtxt")):
             raise TriptychError(

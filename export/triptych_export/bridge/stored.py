@@ -20,6 +20,7 @@ from triptych_export.families import (
 from triptych_export.weights import Network, WeightFiles, check_weights
 from triptych_models import qformer
 from triptych_models.configs import read_config
+from triptych_models.qformer import Projection, QFormer
 
 FORMAT_VERSION = 1
 DESCRIPTION = "bridge.json"
@@ -32,14 +33,14 @@ class Bridge:
 
     folder: Path
     tower: VisionTower
-    qformer: Network[qformer.QFormer]
-    projection: Network[qformer.Projection]
+    qformer: Network[QFormer]
+    projection: Network[Projection]
     language_model: LanguageModel
 
 
 def save_bridge(
     folder: Path,
-    trained: tuple[qformer.QFormer, qformer.Projection],
+    trained: tuple[QFormer, Projection],
     frozen: tuple[Checkpoint, Checkpoint],
     held_out: dict[str, float],
 ) -> None:
@@ -82,8 +83,8 @@ def open_bridge(folder: Path) -> Bridge:
     files = WeightFiles([folder / WEIGHTS])
     width = language_model.network.module.config.n_embd
     with torch.device("meta"):
-        queries = Network(qformer.QFormer(config), qformer.weight_map(config), files)
-        projection = Network(qformer.Projection(config, width), qformer.PROJECTION_WEIGHTS, files)
+        queries = Network(QFormer(config), qformer.weight_map(config), files)
+        projection = Network(Projection(config, width), qformer.PROJECTION_WEIGHTS, files)
     check_weights(str(folder), [queries, projection])
     return Bridge(folder, tower, queries, projection, language_model)
 

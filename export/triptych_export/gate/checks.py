@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from triptych_backend.arrays import Floats
 from triptych_backend.media.images import to_pixel_values
@@ -52,6 +53,7 @@ class Gate:
         self._source = source
         self._windows = token_windows(source, samples.prose() if text is None else text)
         self._images = list(images) or [draw() for draw in drawings.JUDGED]
+        self._image_rows: dict[object, list[Tensor]] = {}
 
     @torch.no_grad()
     def language(self, repository: Path, manifest: Manifest) -> list[Measurement]:
@@ -65,39 +67,62 @@ class Gate:
             hidden.append(ours)
         found = next_tokens.measurements(exact)
         found.append(compare.relative_error("hidden states", hidden, self._their_hidden, exact))
+        units = [[normalize(rows) for rows in side] for side in (hidden, self._their_hidden)]
+        found.append(compare.relative_error("embeddings", units[0], units[1], exact))
         if exact:
             found.append(self._greedy_text(decoder, manifest.language.context_tokens))
         if self._source.bridge:
-            found.append(self._after_images(decoder, manifest, exact))
+            prompts = self._with_text(self._our_image_rows(repository, manifest))
+            after = [_read(decoder, prompt.numpy())[0] for prompt in prompts]
+            exact = exact and _exact_vision(manifest)
+            found.append(
+                compare.relative_error(
+                    "image to hidden states", after, self._their_states_after_images, exact
+                )
+            )
         return found
 
     @torch.no_grad()
     def vision(self, repository: Path, manifest: Manifest) -> list[Measurement]:
+        """Also judges what the language model, which can magnify errors, makes of the rows."""
+        ours, exact = self._our_image_rows(repository, manifest), _exact_vision(manifest)
+        after = self._their_states(ours)
+        return [
+            compare.relative_error("image rows", ours, self._their_image_rows, exact),
+            compare.relative_error(
+                "image rows, once read", after, self._their_states_after_images, exact
+            ),
+        ]
+
+    def _our_image_rows(self, repository: Path, manifest: Manifest) -> list[Tensor]:
         assert manifest.vision
-        graphs = [load_graph(repository, manifest, graph, _SETTINGS) for graph in VISION_GRAPHS]
-        theirs, ours = self._their_image_rows, []
-        for image in track(self._images, "Comparing the image rows with transformers"):
-            batch = to_pixel_values(image, manifest.vision.pixels)[None]
-            for graph in graphs:
-                batch = graph(batch)
-            ours.append(torch.from_numpy(batch[0]))
-        exact = all(manifest.precisions[graph] == "fp32" for graph in VISION_GRAPHS)
-        return [compare.relative_error("image rows", ours, theirs, exact)]
+        key = (repository, *(manifest.precisions[graph] for graph in VISION_GRAPHS))
+        if key not in self._image_rows:
+            graphs = [load_graph(repository, manifest, graph, _SETTINGS) for graph in VISION_GRAPHS]
+            rows = []
+            for image in track(self._images, "Comparing the image rows with transformers"):
+                batch = to_pixel_values(image, manifest.vision.pixels)[None]
+                for graph in graphs:
+                    batch = graph(batch)
+                rows.append(torch.from_numpy(batch[0]))
+            self._image_rows = {key: rows}
+        return self._image_rows[key]
+
+    def _with_text(self, image_rows: list[Tensor]) -> list[Tensor]:
+        ids = [self._source.language_model.bos_id or 0, *self._windows[0][:4]]
+        text = self._model.transformer.wte(torch.tensor(ids))
+        return [torch.cat([rows, text]) for rows in image_rows]
+
+    def _their_states(self, image_rows: list[Tensor]) -> list[Tensor]:
+        batches = torch.stack(self._with_text(image_rows)).split(32)
+        body = self._model.transformer
+        return [one for batch in batches for one in body(inputs_embeds=batch).last_hidden_state]
 
     def _greedy_text(self, decoder: Decoder, context_tokens: int) -> Measurement:
         prompts = [ids[: min(16, context_tokens // 2)] for ids in self._windows[:2]]
         count = min(_GREEDY_TOKENS, context_tokens // 2)
         ours = [_greedy(decoder, prompt, count) for prompt in prompts]
         return compare.same_text(ours, [self._their_greedy(prompt, count) for prompt in prompts])
-
-    def _after_images(self, decoder: Decoder, manifest: Manifest, exact: bool) -> Measurement:
-        """Both sides read the reference's image rows, so this judges the language model alone."""
-        ids = torch.tensor([manifest.language.bos_id or 0, *self._windows[0][:4]])
-        text = self._model.transformer.wte(ids)
-        prompts = [torch.cat([rows, text]) for rows in self._their_image_rows[:8]]
-        ours = [_read(decoder, prompt.numpy())[0] for prompt in prompts]
-        theirs = self._model.transformer(inputs_embeds=torch.stack(prompts)).last_hidden_state
-        return compare.relative_error("hidden states after an image", ours, list(theirs), exact)
 
     def _their_greedy(self, prompt: list[int], count: int) -> list[int]:
         """A plain loop, because `generate` would apply the checkpoint's sampling defaults."""
@@ -125,6 +150,10 @@ class Gate:
         ]
 
     @cached_property
+    def _their_states_after_images(self) -> list[Tensor]:
+        return self._their_states(self._their_image_rows)
+
+    @cached_property
     def _their_image_rows(self) -> list[Tensor]:
         bridge = self._source.bridge
         assert bridge
@@ -133,6 +162,10 @@ class Gate:
             reference.image_rows(model, reference.pixel_values(bridge, [image]))[0]
             for image in track(self._images, "Running the reference vision encoder")
         ]
+
+
+def _exact_vision(manifest: Manifest) -> bool:
+    return all(manifest.precisions[graph] == "fp32" for graph in VISION_GRAPHS)
 
 
 def _read(decoder: Decoder, embeds: Floats) -> tuple[Tensor, Tensor]:

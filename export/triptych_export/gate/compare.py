@@ -13,10 +13,15 @@ from triptych_contract.manifest import Measurement
 def relative_error(
     name: str, ours: Sequence[Tensor], theirs: Sequence[Tensor], exact: bool
 ) -> Measurement:
-    """The worst item's relative L2 error."""
-    errors = [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(ours, theirs, strict=True)]
-    worst = _number(torch.stack(errors).max())
-    return Measurement(f"{name}: relative L2 error", worst, "at most", 1e-4 if exact else 0.03)
+    """The root mean square of the items' relative L2 errors; at fp32, the worst of them.
+
+    Rounding errors have a long tail, so at int8 the worst would grow with the sample's size.
+    """
+    errors = torch.stack(
+        [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(ours, theirs, strict=True)]
+    )
+    error = _number(errors.max() if exact else errors.square().mean().sqrt())
+    return Measurement(f"{name}: relative L2 error", error, "at most", 1e-4 if exact else 0.03)
 
 
 def same_text(ours: Sequence[list[int]], theirs: Sequence[list[int]]) -> Measurement:

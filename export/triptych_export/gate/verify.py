@@ -44,9 +44,8 @@ def verify(
         if (opened.language_spec(), opened.vision_spec()) != (manifest.language, manifest.vision):
             raise TriptychError(f"{opened.location} is not what {manifest.name} was exported from")
         gate = Gate(opened, prose, pictures)
-        found = gate.language(repository, manifest)
-        if manifest.vision:
-            found += gate.vision(repository, manifest)
+        found = gate.vision(repository, manifest) if manifest.vision else []
+        found += gate.language(repository, manifest)
         yield dataclasses.replace(manifest, fidelity=found)
 
 

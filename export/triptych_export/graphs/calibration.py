@@ -1,6 +1,5 @@
 """Measuring how large each channel is where it enters a matrix product."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,8 +39,13 @@ def _root_mean_square(x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def calibrate(network: Network[nn.Module], inputs: Sequence[Tensor]) -> ChannelSizes:
-    """Layer name -> the root mean square of each of its input channels."""
+def calibrate(network: Network[nn.Module], *inputs: Tensor) -> tuple[ChannelSizes, Any]:
+    """Layer name -> the root mean square of each of its input channels; and the output."""
     observer = _Observer(network)
-    observer.run(*inputs)
-    return observer.sizes
+    output = observer.run(*inputs)
+    return observer.sizes, output
+
+
+def blend(first: ChannelSizes, second: ChannelSizes) -> ChannelSizes:
+    """The sizes for an even mix of two kinds of input."""
+    return {name: torch.hypot(first[name], second[name]) / 2**0.5 for name in first}

@@ -107,18 +107,20 @@ class _Lowering:
 
     def linear(self, node: fx.Node, _: nn.Linear, x: str) -> str:
         weight, bias = self.read(node, "weight"), self.read(node, "bias")
-        if not self.int8:
-            product = self.writer.node("MatMul", x, self.put(node, "weight", weight.T))
-            return self.writer.node("Add", product, self.put(node, "bias", bias))
-        factors = self.balanced.get(node.all_input_nodes[0])
-        if factors is None:
+        block = self.int8.block_for(str(node.target), weight.shape[1]) if self.int8 else None
+        if (factors := self.balanced.get(node.all_input_nodes[0])) is not None:
+            weight = weight * factors
+        elif self.int8 and block:
             factors = balance(self.int8.sizes[str(node.target)], weight)
             x = self.writer.node("Mul", x, self.put(node, "balance", 1 / factors))
-        return self.int8_product(node, self.int8, x, weight * factors, bias)
+            weight = weight * factors
+        if block:
+            return self.int8_product(node, block, x, weight, bias)
+        product = self.writer.node("MatMul", x, self.put(node, "weight", weight.T))
+        return self.writer.node("Add", product, self.put(node, "bias", bias))
 
-    def int8_product(self, node: fx.Node, int8: Int8, x: str, weight: Tensor, bias: Tensor) -> str:
+    def int8_product(self, node: fx.Node, block: int, x: str, weight: Tensor, bias: Tensor) -> str:
         outs, channels = weight.shape
-        block = int8.block_for(channels)
         codes, scales = quantise(weight, block)
         self.num_quantised += 1
         stored = self.put(node, "codes", codes), self.put(node, "scales", scales)
@@ -141,7 +143,7 @@ class _Lowering:
         hidden = add("LayerNormalization", x, *affine, epsilon=eps)
         chosen = add("Gather", hidden, logit_rows)
         weight = self.read(node, "vocab.weight")
-        if not self.int8 or self.int8.wide_head:
+        if not self.int8 or not (block := self.int8.block_for(str(node.target), weight.shape[1])):
             return hidden, add("MatMul", chosen, self.put(node, "vocab.weight", weight.T))
 
         # Plain int8 ruins GPT-2 here: its logits are small differences on top of a large part that
@@ -155,7 +157,7 @@ class _Lowering:
         factors = balance(self.int8.sizes[str(node.target)], weight)
         scale = self.put(node, "balance", 1 / factors)
         normal = add("LayerNormalization", add("Gather", x, logit_rows), scale, epsilon=eps)
-        differences = self.int8_product(node, self.int8, normal, weight.mul_(factors), bias)
+        differences = self.int8_product(node, block, normal, weight.mul_(factors), bias)
         shared = add("MatMul", chosen, self.put(node, "mean", mean[:, None]))
         return hidden, add("Add", differences, shared)
 

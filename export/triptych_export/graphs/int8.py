@@ -18,16 +18,32 @@ class Int8:
     Scales never span rows, so a request's answer does not depend on its neighbours in a batch.
     """
 
-    block: int
     sizes: ChannelSizes
-    wide_head: bool = False
+    block: int
+    # Modules that get the smallest blocks, and modules that stay in fp32.
+    fine: tuple[str, ...] = ()
+    wide: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:
-        return f"int8, blocks of {self.block}" + (", fp32 head" if self.wide_head else "")
+        parts = [f"int8 in groups of {self.block}"]
+        if self.fine:
+            parts.append(f"of {_SMALLEST_BLOCK} in {', '.join(self.fine)}")
+        if self.wide:
+            parts.append(f"fp32 in {', '.join(self.wide)}")
+        return "; ".join(parts)
 
-    def block_for(self, channels: int) -> int:
+    def block_for(self, layer: str, channels: int) -> int | None:
+        """None where the layer stays in fp32."""
+        if _within(layer, self.wide):
+            return None
+        if _within(layer, self.fine):
+            return _SMALLEST_BLOCK
         return min(self.block, max(_SMALLEST_BLOCK, 1 << (channels - 1).bit_length()))
+
+
+def _within(layer: str, modules: tuple[str, ...]) -> bool:
+    return any(f"{layer}.".startswith(f"{module}.") for module in modules)
 
 
 def balance(size: Tensor, weight: Tensor) -> Tensor:
@@ -36,9 +52,12 @@ def balance(size: Tensor, weight: Tensor) -> Tensor:
     A few channels of a transformer are far larger than the rest and would set their block's
     scale. This leaves activations and weights equally uneven, which minimises the rounding error.
     """
-    weight_size = weight.square().mean(0).sqrt()
-    size, weight_size = (x.clamp(min=float(x.mean()) * 0.01 + 1e-12) for x in (size, weight_size))
-    return (size / weight_size).sqrt()
+    # Adding the median keeps a channel that the calibration happened not to excite from being blown
+    # up, and from then setting its block's scale on the day that it fires.
+    activations, weights = (
+        x + x.median() + 1e-20 for x in (size.square(), weight.square().mean(0))
+    )
+    return activations**0.25 / weights**0.25
 
 
 def quantise(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from contextlib import suppress
 
 import numpy as np
 
@@ -23,10 +24,8 @@ class KvCache:
         shape = (2 * spec.layers, slots, spec.heads, capacity, spec.head_size)
         no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
         self._memory = mmap.mmap(-1, 4 * math.prod(shape), mmap.MAP_PRIVATE | no_reserve)
-        try:
+        with suppress(OSError):  # A kernel without huge pages refuses, and has none to avoid.
             self._memory.madvise(mmap.MADV_NOHUGEPAGE)
-        except OSError:
-            pass  # This kernel has no huge pages to fill the gaps with.
         self.tensors = np.frombuffer(self._memory, np.float32).reshape(shape)
         self.lengths = [0] * slots
 

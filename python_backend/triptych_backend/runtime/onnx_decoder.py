@@ -59,7 +59,7 @@ class OnnxDecoder:
 
     def run(self, segments: Sequence[Segment]) -> list[SegmentOutput]:
         decoding = all(len(segment.embeds) == 1 for segment in segments)
-        by_slot = {}
+        by_slot: dict[int, SegmentOutput] = {}
         for run in [list(segments)] if decoding else group_into_runs(segments):
             by_slot.update(zip([one.slot for one in run], self._forward(run), strict=True))
         return [by_slot[segment.slot] for segment in segments]

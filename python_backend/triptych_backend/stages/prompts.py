@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import numpy.typing as npt
 from tokenizers import Tokenizer
 
 from triptych_backend.arrays import Floats, Tensors
@@ -123,7 +124,7 @@ class Prompts:
                 item = item.cut(len(item.ids) - keep, side)
             yield self._after(pictures[index], item) if pictures else item
 
-    def checked_ids(self, name: str, ids: Sequence[int] | np.ndarray) -> list[int]:
+    def checked_ids(self, name: str, ids: npt.ArrayLike) -> list[int]:
         array, vocab_size = np.asarray(ids, np.int64), self._manifest.language.vocab_size
         if array.size > (most := self._max_text_bytes):
             raise InvalidRequest(f"{name} has {array.size} ids; max_text_bytes allows {most}")

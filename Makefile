@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+EXPORTED := model_repository/starter.manifest.json
+
+# A file name reaches the recipe through the environment, so neither make nor the shell reads it.
+export DEMO_IMAGE := $(value IMAGE)
+unexport IMAGE
+
+.PHONY: demo test test-slow install export serve check bench
+
+demo: $(EXPORTED)
+	@$(BIN)/triptych demo --repository model_repository $${DEMO_IMAGE:+--image "$$DEMO_IMAGE"}
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -m slow
+
+install: $(INSTALLED)
+
+export: $(INSTALLED)
+	$(BIN)/triptych export starter --out model_repository
+
+serve: $(EXPORTED)
+	$(BIN)/triptych serve model_repository
+
+check: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/triptych bench
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(EXPORTED): $(wildcard python_backend/triptych_contract/*.py) | $(INSTALLED)
+	$(BIN)/triptych export starter --out model_repository
