@@ -86,6 +86,7 @@ def image_bytes(image: Any) -> bytes:
             ) from None
     if not hasattr(image, "getexif"):
         raise InvalidRequest(f"image takes a path, bytes or a PIL image, not {quote(image)}")
+    image.load()  # Some formats are turned upright, and lose the tag, only now.
     file = io.BytesIO()
     kind = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
     # PNG drops the orientation unless it is handed over; TIFF needs nothing else from EXIF.

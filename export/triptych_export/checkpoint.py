@@ -1,6 +1,9 @@
 """Finding a checkpoint, on disk or on the Hugging Face hub, and reading its JSON files."""
 
 import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +11,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from triptych_contract.errors import TriptychError, quote
+from triptych_contract.text_files import read_text
 
 _SMALL_FILES = ["*.json", "merges.txt"]
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors"]
@@ -37,6 +41,17 @@ class Checkpoint:
         """One of the checkpoint's JSON files; empty if it has no such file."""
         path = self.folder / name
         return read_json(path) if path.exists() else {}
+
+    @contextmanager
+    def for_transformers(self) -> Iterator[Path]:
+        """A view of the folder with its text files as plain UTF-8, all that transformers reads."""
+        with tempfile.TemporaryDirectory() as view:
+            for path in self.folder.iterdir():
+                if path.suffix == ".json" or path.name == "merges.txt":
+                    Path(view, path.name).write_text(read_text(path), "utf-8")
+                else:
+                    Path(view, path.name).symlink_to(path)
+            yield Path(view)
 
     def config(self, model_type: str) -> dict[str, Any]:
         """config.json, once it is known to describe an unquantised model of this type."""

@@ -65,7 +65,8 @@ def _open_tokenizer(checkpoint: Checkpoint) -> tuple[Tokenizer, int | None]:
             "or vocab.json and merges.txt"
         )
     try:
-        loaded: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        with checkpoint.for_transformers() as folder:
+            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
     except Exception as error:  # tokenizers raises plain Exception.
         raise TriptychError(f"cannot load the tokenizer of {checkpoint.source}: {error}") from error

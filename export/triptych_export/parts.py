@@ -49,12 +49,14 @@ class LanguagePart:
             text = table[[self._spec.bos_id or 0, *ids[:4]]].expand(len(rows), -1, -1)
             sizes = blend(sizes, self._sizes(torch.cat([rows, text], dim=1)))
         first, last = "blocks.0", f"blocks.{self._spec.layers - 1}"
-        return [
+        recipes = [
             Int8(sizes, 128),
             Int8(sizes, 128, fine=(first, last)),
             Int8(sizes, 32, wide=(first,)),
-            Int8(sizes, 32, wide=(first, last, "head")),
         ]
+        if self._spec.layers > 2:
+            recipes.append(Int8(sizes, 32, wide=(first, last, "head")))
+        return recipes
 
     def _sizes(self, embeds: torch.Tensor) -> ChannelSizes:
         positions = torch.arange(embeds.shape[-2])

@@ -18,7 +18,7 @@ def _setting(default: int, least: int = 1, most: int = 2**31 - 1) -> int:
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/settings.md says what each one means."""
+    """docs/serve.md says what each one means."""
 
     max_image_bytes: int = _setting(64 * _MIB)
     max_image_pixels: int = _setting(120_000_000)

@@ -65,8 +65,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention_out(self.attention(self.qkv(self.attention_norm(x))))
-        change: Tensor = self.down(self.activation(self.up(self.mlp_norm(x))))
-        return x + change
+        out: Tensor = x + self.down(self.activation(self.up(self.mlp_norm(x))))
+        return out
 
 
 class Gpt2(nn.Module):

@@ -41,8 +41,8 @@ class Block(nn.Module):
         normed = self.attention_norm(x)
         mixed = self.attention(self.query(normed), self.key(normed), self.value(normed))
         x = x + self.attention_out(mixed)
-        change: Tensor = self.down(self.activation(self.up(self.mlp_norm(x))))
-        return x + change
+        out: Tensor = x + self.down(self.activation(self.up(self.mlp_norm(x))))
+        return out
 
 
 class Vit(nn.Module):

@@ -28,6 +28,13 @@ _DRAIN_S = 5
 _PR_SET_PDEATHSIG = 1
 
 
+def _is_dead(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class TritonServer:
     """A context manager: ready on entry, and gone on exit with its stages and shared memory."""
 
@@ -39,13 +46,16 @@ class TritonServer:
         self._settings = settings or {}
         self._shm_prefix = f"triptych_{uuid.uuid4().hex}_"
         self._startup_log: deque[str] = deque(maxlen=400)
+        self._links: dict[str, str] = {}
         self._ready = False
         self._stages: list[psutil.Process] = []
 
     def __enter__(self) -> Self:
         self.ports.check_free()
         with ExitStack() as stack:
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="triptych-"))
+            plain = re.fullmatch(r"[\w/.-]+", tempfile.gettempdir())
+            folder = tempfile.TemporaryDirectory(prefix="triptych-", dir=None if plain else "/tmp")
+            scratch = stack.enter_context(folder)
             self._start(Path(scratch))
             stack.callback(self._stop)
             self._wait_until_ready()
@@ -63,17 +73,18 @@ class TritonServer:
         """What has died. Triton stays ready when a stage has, and leaves its requests hanging."""
         if (code := self._process.poll()) is not None:
             return f"tritonserver exited with status {code}"
-        for stage in self._stages:
-            with suppress(psutil.NoSuchProcess):
-                if stage.status() != psutil.STATUS_ZOMBIE:
-                    continue
-            return f"the stage with process id {stage.pid} died"
-        return None
+        dead = next(filter(_is_dead, self._stages), None)
+        return f"the stage with process id {dead.pid} died" if dead else None
 
     def _start(self, scratch: Path) -> None:
         command, environment = triton_command(scratch)
         environment[OVERRIDES_VARIABLE] = " ".join(f"{k}={v}" for k, v in self._settings.items())
-        command += [f"--model-repository={path.resolve()}" for path in self._repositories]
+        # Triton starts each stage through a shell, with its paths unquoted. So it is shown only
+        # links with plain names, never a user's path.
+        for index, repository in enumerate(self._repositories):
+            (link := scratch / f"repository-{index}").symlink_to(repository.resolve())
+            self._links[str(link)] = str(repository)
+            command.append(f"--model-repository={link}")
         command += [
             *self.ports.flags(),
             f"--exit-timeout-secs={_DRAIN_S}",
@@ -111,8 +122,14 @@ class TritonServer:
                     self._startup_log.append(line)
 
     def _wait_until_ready(self) -> None:
+        # Triton waits for ever on a stage that dies as it starts. The ones that it ends itself,
+        # after reading their configs, are reaped at once.
+        dead_since: dict[int, float] = {}
         while not self._answers_ready():
-            if self._process.poll() is not None:
+            now = time.monotonic()
+            dead = filter(_is_dead, psutil.Process(self.pid).children())
+            dead_since = {stage.pid: dead_since.get(stage.pid, now) for stage in dead}
+            if self._process.poll() is not None or now - min(dead_since.values(), default=now) > 5:
                 self._reader.join(2)
                 raise TriptychError(f"tritonserver did not start: {self._startup_failure()}")
             time.sleep(0.1)
@@ -131,11 +148,13 @@ class TritonServer:
 
     def _startup_failure(self) -> str:
         log = "".join(self._startup_log)
+        for link, repository in self._links.items():
+            log = log.replace(f"{link}/", f"{repository}/")
         if found := re.search(
             r"failed to load ('.*?') version \d+: (?:\w+: )*(.*?)(\\n|\"?$)", log, re.M
         ):
             return f"{found[1]} failed to load: {found[2]}"
-        return "its log ends with\n" + "".join(list(self._startup_log)[-15:])
+        return "its log ends with\n" + "\n".join(log.splitlines()[-15:])
 
     def _stop(self) -> None:
         drain, self._ready = self._ready and not self.fault(), False

@@ -122,19 +122,13 @@ class Gate:
         prompts = [ids[: min(16, context_tokens // 2)] for ids in self._windows[:2]]
         count = min(_GREEDY_TOKENS, context_tokens // 2)
         ours = [_greedy(decoder, prompt, count) for prompt in prompts]
-        return compare.same_text(ours, [self._their_greedy(prompt, count) for prompt in prompts])
+        return compare.same_text(ours, list(map(self._their_choices, prompts, ours)))
 
-    def _their_greedy(self, prompt: list[int], count: int) -> list[int]:
-        """A plain loop, because `generate` would apply the checkpoint's sampling defaults."""
-        tokens: list[int] = []
-        cache = None
-        for _ in range(count):
-            output = self._model(
-                torch.tensor([tokens[-1:] or prompt]), past_key_values=cache, use_cache=True
-            )
-            cache = output.past_key_values
-            tokens.append(int(output.logits[0, -1].argmax()))
-        return tokens
+    def _their_choices(self, prompt: list[int], tokens: list[int]) -> list[int]:
+        """The reference's top token at each step. It equals `tokens` if greedy decoding would."""
+        logits = self._model(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits
+        choices: list[int] = logits[0, -len(tokens) :].argmax(-1).tolist()
+        return choices
 
     @cached_property
     def _model(self) -> Any:

@@ -30,7 +30,8 @@ _VIT_TO_BLIP2 = {
 
 
 def language_model(checkpoint: Checkpoint) -> Any:
-    return transformers.GPT2LMHeadModel.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    with checkpoint.for_transformers() as folder:
+        return transformers.GPT2LMHeadModel.from_pretrained(folder, dtype=torch.float32)
 
 
 def blip2(bridge: Bridge, language: Any, image_token_id: int = 0) -> Any:

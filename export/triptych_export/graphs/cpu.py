@@ -177,7 +177,9 @@ class _Lowering:
     def causal_attention(self, _: fx.Node, op: ops.CausalAttention, qkv: str) -> str:
         """Packed rows go onto the grid that `OnnxDecoder` describes, and come back packed."""
         writer = self.writer
-        shape = ("lines", op.heads, "capacity", op.head_size)
+        size = op.head_size + -op.head_size % 8  # The kernel takes only multiples of 8.
+        qkv = self.resize_heads(qkv, 3 * op.heads, size - op.head_size)
+        shape = ("lines", op.heads, "capacity", size)
         halves = (2 * op.layer, 2 * op.layer + 1)
         grid = writer.node("Gather", qkv, writer.input("cell_rows", np.int64, ("lines", "columns")))
         mixed = writer.node(
@@ -194,7 +196,16 @@ class _Lowering:
             kv_num_heads=op.heads,
             scale=op.scale,
         )
-        return writer.node("GatherND", mixed, writer.input("row_cells", np.int64, ("rows", 2)))
+        packed = writer.node("GatherND", mixed, writer.input("row_cells", np.int64, ("rows", 2)))
+        return self.resize_heads(packed, op.heads, op.head_size - size)
+
+    def resize_heads(self, x: str, heads: int, change: int) -> str:
+        """Add zero channels to each head of x [rows, width], or drop its last ones."""
+        if not change:
+            return x
+        add, constant = self.writer.node, self.writer.constant
+        split = add("Reshape", x, constant(0, heads, -1))
+        return add("Reshape", add("Pad", split, constant(0, 0, 0, 0, 0, change)), constant(0, -1))
 
     def learned_rows(self, node: fx.Node, _: ops.LearnedRows, like: str) -> str:
         return self.for_each_item(self.put(node, "weight"), like)

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,7 +15,9 @@ from triptych_contract.errors import InternalError, InvalidRequest, RequestError
 from triptych_contract.tensors import NUMPY_TYPES, TensorSpec
 
 # Request parameters that belong to Triton's protocol rather than to a model.
-_TRITONS_OWN = ("triton_", "sequence_", "binary_data_output", "priority", "timeout", "traceparent")
+_TRITONS_OWN = re.compile(
+    r"triton_\w+|sequence_(id|start|end)|binary_data_output|priority|timeout|trace(parent|state)"
+)
 
 
 def read_tensors(tensors: Iterable[Any]) -> Tensors:
@@ -29,7 +32,7 @@ def read_request(request: Any, known: Iterable[str]) -> Tensors:
     except ValueError:  # Triton does not escape all that it puts in this JSON.
         raise InvalidRequest("the request has parameters that are not inputs") from None
     for key in keys:
-        if not key.startswith(_TRITONS_OWN):
+        if not _TRITONS_OWN.fullmatch(key):
             near = difflib.get_close_matches(key[:100], list(known), n=1)
             if near == [key]:
                 raise InvalidRequest(f"{key} must be sent as an input, not as a parameter")

@@ -5,6 +5,7 @@ line for each slot in a range, padded to the longest segment.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,9 @@ class OnnxDecoder:
         self._table = np.asarray(np.load(path.with_name(TOKEN_EMBEDDINGS_FILE), mmap_mode="r"))
         # The attention kernel wants room for a whole padded line after a slot's last row.
         capacity = spec.context_tokens + min(spec.context_tokens, settings.max_batch_tokens)
+        # The graph may pad its heads to a size that the kernel takes.
+        shapes = {one.name: one.shape for one in self._session.get_inputs()}
+        spec = replace(spec, head_size=shapes["cache.0"][-1])
         self._cache = KvCache(spec, settings.max_batch_sequences, capacity)
         self._binding = lru_cache(maxsize=64)(self._bind_cache)
 

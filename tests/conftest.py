@@ -1,0 +1,77 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support import tiny
+from triptych_export.bridge.train import Recipe, train_bridge
+from triptych_export.export import ExportOptions, export
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def root():
+    return Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def public_data(root):
+    """Gives the path of a public data set's file, or skips the test."""
+    folder = Path(os.environ.get("TRIPTYCH_TEST_DATA") or root.parent / "shared" / "data")
+
+    def find(name):
+        if not (folder / name).exists():
+            pytest.skip(f"{name} is absent; TRIPTYCH_TEST_DATA names the folder that holds it")
+        return folder / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt2(tmp_path_factory):
+    return tiny.save_gpt2(tmp_path_factory.mktemp("checkpoints") / "words")
+
+
+@pytest.fixture(scope="session")
+def tiny_recipe(tiny_gpt2):
+    return Recipe(str(tiny.save_vit(tiny_gpt2.parent / "vit")), str(tiny_gpt2), 2, 3)
+
+
+@pytest.fixture(scope="session")
+def colour_photos(tmp_path_factory):
+    return tiny.save_colour_photos(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def tiny_bridge(tiny_gpt2, tiny_recipe, colour_photos):
+    train_bridge(colour_photos, tiny_gpt2.parent / "eyes", tiny_recipe)
+    return tiny_gpt2.parent / "eyes"
+
+
+@pytest.fixture(scope="session")
+def words_repository(tmp_path_factory, tiny_gpt2):
+    """Holds `words`, a tiny GPT-2 in fp32. Do not change it."""
+    repository = tmp_path_factory.mktemp("words") / "models"
+    export(str(tiny_gpt2), repository, ExportOptions(precision="fp32"))
+    return repository
+
+
+@pytest.fixture(scope="session")
+def eyes_repository(tmp_path_factory, tiny_bridge):
+    """Holds `eyes`, a tiny BLIP-2 in fp32. Do not change it."""
+    repository = tmp_path_factory.mktemp("eyes") / "models"
+    export(str(tiny_bridge), repository, ExportOptions(precision="fp32"))
+    return repository
+
+
+@pytest.fixture(scope="session")
+def real_repository(tmp_path_factory):
+    """Real weights. The server's tests stand in for the gate on starter-fp32."""
+    repository = tmp_path_factory.mktemp("real") / "models"
+    export("openai-community/gpt2", repository, ExportOptions(precision="fp32"))
+    export("starter", repository, ExportOptions("starter-fp32", precision="fp32", skip_verify=True))
+    export("starter", repository, ExportOptions())
+    return repository

@@ -1,0 +1,153 @@
+"""The gate passes what is right, and every one of its comparisons can fail."""
+
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from support.serving import run_cli
+from triptych import TriptychError
+from triptych_contract.manifest import read_manifest
+from triptych_export import samples
+from triptych_export.export import ExportOptions, export
+from triptych_export.gate.checks import token_windows
+from triptych_export.gate.verify import verify
+from triptych_export.graphs import cpu
+from triptych_export.graphs.int8 import Int8
+from triptych_export.sources import open_source
+
+
+def corrupt(graph, weight):
+    """Scramble one stored tensor in place."""
+    model = onnx.load(graph, load_external_data=False)
+    (tensor,) = [one for one in model.graph.initializer if one.name == weight]
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    values = np.memmap(
+        f"{graph}.data", np.float32, "r+", int(place["offset"]), int(place["length"]) // 4
+    )
+    values[:] = -30 * values[::-1]
+    values.flush()
+
+
+def verdicts(repository, **options):
+    (manifest,) = verify(repository, **options)
+    return {one.name: one.passed for one in manifest.fidelity}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize(
+    ("graph", "weight", "spoilt"),
+    [
+        ("eyes/1/language_model.onnx", "positions.weight", lambda n: "image rows" not in n),
+        ("eyes_vision_encoder/1/vision_tower.onnx", "norm.weight", lambda n: "image" in n),
+        (
+            "eyes_vision_encoder/1/qformer.onnx",
+            "blocks.1.to_image.value.weight",
+            lambda n: "image" in n,
+        ),
+        ("eyes_projection/1/projection.onnx", "linear.weight", lambda n: "image" in n),
+    ],
+    ids=["language model", "tower", "qformer", "projection"],
+)
+def test_one_corrupt_weight_fails_every_line_that_it_reaches(
+    tiny_bridge, tmp_path, precision, graph, weight, spoilt
+):
+    export(str(tiny_bridge), tmp_path / "out", ExportOptions(precision=precision))
+    corrupt(tmp_path / "out" / graph, weight)
+    found = verdicts(tmp_path / "out")
+    assert found == {name: not spoilt(name) for name in found}
+
+
+def test_verify_prints_the_comparison_and_exits_1_on_failure(words_repository, tiny_gpt2, tmp_path):
+    good = run_cli("verify", words_repository)
+    copy = shutil.copytree(words_repository, tmp_path / "deeper" / "copy")
+    with pytest.raises(TriptychError, match="--source"):
+        verdicts(copy)
+    corrupt(copy / "words/1/language_model.onnx", "blocks.0.down.weight")
+    bad = run_cli("verify", copy, "--json", "--source", tiny_gpt2)
+
+    assert good.returncode == 0
+    assert "pass  logits: largest difference" in good.stdout
+    assert (bad.returncode, json.loads(bad.stdout)["passed"]) == (1, False)
+
+
+def test_verify_takes_the_users_text_and_pictures(eyes_repository, colour_photos, tmp_path):
+    def values(name, content):
+        (tmp_path / name).write_bytes(content)
+        (manifest,) = verify(eyes_repository, text=tmp_path / name, images=colour_photos / "test")
+        assert all(one.passed for one in manifest.fidelity)
+        return manifest.fidelity
+
+    clean = values("clean", "Één line\nand another\n".encode())
+    assert values("windows", "Één line\r\nand another\r\n".encode("utf-16")) == clean
+    assert clean != read_manifest(eyes_repository, "eyes").fidelity
+    with pytest.raises(TriptychError, match="fewer than two tokens"):
+        values("empty", b"")
+
+
+def test_a_precision_that_fails_is_widened_refused_or_kept_as_asked(
+    tiny_gpt2, tmp_path, monkeypatch
+):
+    quantise = cpu.quantise
+    monkeypatch.setattr(cpu, "quantise", lambda weight, block: quantise(weight.roll(1, 0), block))
+    with pytest.raises(TriptychError, match=r"fails the fidelity gate.*mean KL"):
+        export(str(tiny_gpt2), tmp_path / "out", ExportOptions(precision="int8"))
+    automatic = export(str(tiny_gpt2), tmp_path / "out", ExportOptions())
+    forced = export(
+        str(tiny_gpt2), tmp_path / "out", ExportOptions(precision="int8", skip_verify=True)
+    )
+
+    assert automatic.precisions == {"language_model": "fp32"}
+    assert (forced.precisions["language_model"][:4], forced.fidelity) == ("int8", [])
+    assert not all(verdicts(tmp_path / "out").values())
+
+
+@pytest.mark.parametrize(
+    "option", [{"precision": "fp16"}, {"precision": "bf16"}, {"runtime": "tensorrt"}]
+)
+def test_what_is_not_built_is_refused_rather_than_swapped_for_fp32(tiny_gpt2, tmp_path, option):
+    with pytest.raises(TriptychError, match=f"{next(iter(option.values()))}' is not available"):
+        export(str(tiny_gpt2), tmp_path / "out", ExportOptions(**option))
+
+
+def test_quantising_no_layer_is_an_error(tiny_bridge, tmp_path):
+    network = open_source(str(tiny_bridge)).bridge.projection
+    recipe = Int8({"linear": torch.ones(384)}, 128, wide=("linear",))
+    with pytest.raises(TriptychError, match="no layer to quantise"):
+        cpu.write_graph(
+            network, tmp_path / "p.onnx", {"queries": (np.float32, (1, 384))}, {"y": ()}, recipe
+        )
+
+
+@pytest.mark.parametrize(
+    ("source", "layers"),
+    [
+        ("openai-community/gpt2", 12),
+        pytest.param("distilbert/distilgpt2", 6, marks=pytest.mark.slow),
+    ],
+)
+def test_real_weights_in_int8_have_every_projection_converted_and_pass(tmp_path, source, layers):
+    manifest = export(source, tmp_path, ExportOptions("lm", precision="int8"))
+    graph = onnx.load(tmp_path / "lm/1/language_model.onnx", load_external_data=False).graph
+    fp32_bytes = 4 * (layers * 12 * 768**2 + 50257 * 768)
+
+    assert [one.passed for one in manifest.fidelity] == [True] * 5
+    assert Counter(node.op_type for node in graph.node)["MatMulNBits"] == 4 * layers + 1
+    assert (tmp_path / "lm/1/language_model.onnx.data").stat().st_size < 0.35 * fp32_bytes
+
+
+def test_starter_defaults_to_int8(real_repository):
+    precisions = read_manifest(real_repository, "starter").precisions
+    assert precisions["language_model"][:4] == precisions["vision_tower"][:4] == "int8"
+
+
+def test_the_gate_judges_2000_tokens_that_calibration_never_saw():
+    assert (
+        sum(map(len, token_windows(open_source("openai-community/gpt2"), samples.prose()))) >= 2000
+    )
+    words = samples.calibration_text().split()
+    assert not any(" ".join(words[at : at + 6]) in samples.prose() for at in range(len(words) - 5))

@@ -1,0 +1,33 @@
+"""The manual agrees with the product."""
+
+import dataclasses
+import re
+import subprocess
+
+import pytest
+
+from triptych_contract import tensors
+from triptych_contract.settings import Settings
+
+
+def test_the_settings_table_has_every_setting_with_its_default(root):
+    rows = re.findall(r"^\| `(\w+)` \| (\d+) \|", (root / "docs/serve.md").read_text(), re.M)
+    assert {key: int(default) for key, default in rows} == dataclasses.asdict(Settings())
+
+
+def test_every_public_tensor_is_documented(root):
+    specs = tensors.GENERATE_INPUTS + tensors.GENERATE_OUTPUTS + tensors.image_tensor_inputs(None)
+    specs += tensors.ENCODE_INPUTS + tensors.ENCODE_OUTPUTS
+    page = (root / "docs/api.md").read_text()
+    assert [spec.name for spec in specs if f"`{spec.name}`" not in page] == []
+
+
+def test_links_and_source_paths_lead_somewhere(root):
+    sources = subprocess.run(["git", "ls-files"], cwd=root, capture_output=True, text=True)
+    if sources.returncode:
+        pytest.skip("this is not a git checkout")
+    for page in [root / "README.md", *root.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!https:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for path in re.findall(r"`([\w/]+\.py)`", page.read_text()):
+            assert f"/{path}\n" in "/" + sources.stdout.replace("\n", "\n/"), f"{page.name}: {path}"

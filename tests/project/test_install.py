@@ -1,0 +1,79 @@
+"""The product as a new user meets it. These test the last commit, not the working tree."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from support.serving import is_ready, port_flags, wait_until
+from triptych.server.ports import Ports
+from triptych_export.samples import drawings
+
+pytestmark = pytest.mark.slow
+
+
+def run(*command, **options):
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, **options)
+    assert result.returncode == 0, result.stdout
+    return result.stdout
+
+
+@pytest.fixture
+def clone(root, tmp_path):
+    run("git", "clone", "--quiet", root, tmp_path / "clone")
+    return tmp_path / "clone"
+
+
+def test_make_demo_on_a_fresh_clone(clone):
+    printed = run("make", "demo", f"PYTHON={sys.executable}", cwd=clone)
+    assert "Caption:    a photo of a stop sign\n" in printed
+    assert re.search(r"Embedding: .*768 wide\nCompletion: The best thing .{60}", printed, re.S)
+    assert run("git", "status", "--porcelain", cwd=clone) == ""
+
+    awkward = """it's a "$(shell false)" `flower`.png"""
+    drawings.sunflower().save(clone / awkward)
+    assert "a photo of a sunflower\n" in run("make", "demo", f"IMAGE={awkward}", cwd=clone)
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_install_outside_the_checkout_serves_and_runs_the_docs(clone, tmp_path, origin):
+    target = f"git+{clone.as_uri()}"
+    if origin == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, clone)
+        (target,) = tmp_path.glob("*.whl")
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    run(tmp_path / "env/bin/pip", "install", "--constraint", clone / "constraints.txt", target)
+    pages = (clone / "README.md").read_text() + (clone / "docs/api.md").read_text()
+    clone.rename(tmp_path / "gone")
+    drawings.stop_sign().save(tmp_path / "dog.jpg")
+
+    ports = Ports.free()
+    environment = {**os.environ, "TRIPTYCH_CACHE": str(tmp_path / "cache")}
+    command = [tmp_path / "env/bin/triptych", "serve", "starter", *port_flags(ports)]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment) as server:
+        try:
+            wait_until(lambda: server.poll() is not None or is_ready(ports), 900)
+            outputs = [
+                run(*example, cwd=tmp_path)
+                for example in examples(pages, tmp_path / "env/bin", ports)
+            ]
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+    assert all(outputs)
+    assert sum("a photo of a stop sign" in output for output in outputs) >= 3
+
+
+def examples(pages, programs, ports):
+    """The blocks that call a running server, pointed at ours."""
+    pages = pages.replace("localhost:8000", ports.url(ports.http))
+    pages = pages.replace("localhost:8001", ports.url(ports.grpc))
+    for code in re.findall(r"```python\n(.*?)```", pages, re.S):
+        yield programs / "python", "-c", code
+    for line in re.findall(r"^curl .*", pages, re.M):
+        yield *shlex.split(line), "--fail", "--silent", "--noproxy", "*"
+    for line in re.findall(r"^triptych ((?:generate|embed) .*)", pages, re.M):
+        yield programs / "triptych", *shlex.split(line), "--url", ports.url(ports.grpc)

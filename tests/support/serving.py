@@ -1,0 +1,104 @@
+"""Talking to a real server from tests."""
+
+import http.client
+import io
+import json
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from triptych import Client
+from triptych.server.ports import Ports
+from triptych.server.process import TritonServer
+
+CLI = [sys.executable, "-m", "triptych"]
+
+
+@dataclass
+class Served:
+    ports: Ports
+    client: Client
+
+    def connect(self, port=None):
+        return closing(
+            http.client.HTTPConnection("127.0.0.1", port or self.ports.http, timeout=120)
+        )
+
+    def get(self, path, port=None):
+        with self.connect(port) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().read().decode()
+
+    def post(self, model, route, body):
+        """The status, and the JSON answer or the list of a stream's events."""
+        with self.connect() as connection:
+            connection.request("POST", f"/v2/models/{model}/{route}", json.dumps(body))
+            response = connection.getresponse()
+            text = response.read().decode()
+        if text.startswith("data: "):
+            return response.status, [json.loads(e[6:]) for e in text.split("\n\n") if e]
+        return response.status, json.loads(text)
+
+    def metric(self, name, model):
+        page = self.get("/metrics", self.ports.metrics)
+        return float(re.search(rf'^{name}{{model="{model}".*}} (\S+)$', page, re.M)[1])
+
+    def settled(self, name, model):
+        """A metric once the model is idle and its counts, published now and then, have caught up."""
+        seen = None
+        for _ in range(200):
+            now = self.metric(name, model), self.metric("triptych_unfinished_requests", model)
+            if now == seen and not now[1]:
+                return now[0]
+            seen = now
+            time.sleep(0.45)
+        raise AssertionError(f"{model} never became idle")
+
+
+@contextmanager
+def served(*repositories, **settings):
+    ports = Ports.free()
+    with TritonServer(repositories, ports, settings), Client(ports.url(ports.grpc), 120) as client:
+        yield Served(ports, client)
+
+
+def port_flags(ports):
+    return [f"--{kind}-port={getattr(ports, kind)}" for kind in ("http", "grpc", "metrics")]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+def is_ready(ports):
+    try:
+        with Served(ports, None).connect() as connection:
+            connection.request("GET", "/v2/health/ready")
+            return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+
+
+def together(function, items):
+    items = list(items)
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+def run_cli(*arguments, **options):
+    command = [*CLI, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def file_of(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
