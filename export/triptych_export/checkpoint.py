@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.text_files import read_text
 
-_SMALL_FILES = ["*.json", "merges.txt"]
+_SMALL_FILES = ["*.json", "merges.txt", "vocab.txt", "*.model"]
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors"]
 _PICKLES = ["pytorch_model.bin", "pytorch_model-*.bin"]
 
@@ -41,6 +41,14 @@ class Checkpoint:
         """One of the checkpoint's JSON files; empty if it has no such file."""
         path = self.folder / name
         return read_json(path) if path.exists() else {}
+
+    def with_weights(self) -> Path:
+        """The folder, with its weights fetched. Ask only once the config has been accepted."""
+        if self.revision:
+            _download(self.source, self.revision, _SAFETENSORS)
+            if not any(self.folder.glob("*.safetensors")):
+                _download(self.source, self.revision, _PICKLES)
+        return self.folder
 
     @contextmanager
     def for_transformers(self) -> Iterator[Path]:
@@ -79,24 +87,20 @@ def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
     elif source.startswith(("/", ".", "~")) or source.count("/") > 1:
         raise TriptychError(f"there is no folder {source}")
     else:
-        folder = _download(source, revision)
+        folder = _download(source, revision, _SMALL_FILES)
         checkpoint = Checkpoint(source, folder.name, folder)
     if not (checkpoint.folder / "config.json").exists():
         raise TriptychError(f"{source} is not a checkpoint: it has no config.json")
     return checkpoint
 
 
-def _download(source: str, revision: str | None) -> Path:
-    def fetch(patterns: list[str]) -> Path:
+def _download(source: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
         return Path(
             snapshot_download(
                 source, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
             )
         )
-
-    try:
-        folder = fetch(_SMALL_FILES + _SAFETENSORS)
-        return folder if any(folder.glob("*.safetensors")) else fetch(_SMALL_FILES + _PICKLES)
     except Exception as error:  # The hub's client has no one base class for its failures.
         reason = str(error).strip().partition("\n")[0]
         raise TriptychError(

@@ -15,6 +15,7 @@ from triptych_models.configs import read_config
 
 _GPT2_END_OF_TEXT = 50256
 _BILINEAR = 2
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class VisionTower:
 def open_language_model(checkpoint: Checkpoint) -> LanguageModel:
     values = checkpoint.config("gpt2")
     config = gpt2.Gpt2Config.read(values)
-    files = WeightFiles.in_folder(checkpoint.folder)
+    files = WeightFiles.in_folder(checkpoint.with_weights())
     with torch.device("meta"):
         network = Network(gpt2.Gpt2(config), gpt2.weight_map(config, files.entries), files)
     check_weights(checkpoint.source, [network])
@@ -59,7 +60,7 @@ def _open_tokenizer(checkpoint: Checkpoint) -> tuple[Tokenizer, int | None]:
     """Through transformers, which merges the added tokens and options of the older file layouts."""
     from transformers import AutoTokenizer
 
-    if not any((checkpoint.folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+    if not any((checkpoint.folder / name).exists() for name in _VOCABULARIES):
         raise TriptychError(
             f"{checkpoint.source} has no tokenizer: it needs tokenizer.json, "
             "or vocab.json and merges.txt"
@@ -77,7 +78,7 @@ def _open_tokenizer(checkpoint: Checkpoint) -> tuple[Tokenizer, int | None]:
 
 def open_vision_tower(checkpoint: Checkpoint) -> VisionTower:
     config = read_config(vit.VitConfig, checkpoint.config("vit"))
-    files = WeightFiles.in_folder(checkpoint.folder)
+    files = WeightFiles.in_folder(checkpoint.with_weights())
     with torch.device("meta"):
         network = Network(vit.Vit(config), vit.weight_map(config, files.entries), files)
     check_weights(checkpoint.source, [network])

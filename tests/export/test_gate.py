@@ -42,7 +42,7 @@ def verdicts(repository, **options):
 @pytest.mark.parametrize(
     ("graph", "weight", "spoilt"),
     [
-        ("eyes/1/language_model.onnx", "positions.weight", lambda n: "image rows" not in n),
+        ("eyes/1/language_model.onnx", "blocks.1.down.bias", lambda n: "image rows" not in n),
         ("eyes_vision_encoder/1/vision_tower.onnx", "norm.weight", lambda n: "image" in n),
         (
             "eyes_vision_encoder/1/qformer.onnx",

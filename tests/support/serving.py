@@ -48,7 +48,7 @@ class Served:
         return float(re.search(rf'^{name}{{model="{model}".*}} (\S+)$', page, re.M)[1])
 
     def settled(self, name, model):
-        """A metric once the model is idle and its counts, published now and then, have caught up."""
+        """A metric once the model is idle and its published counts have caught up."""
         seen = None
         for _ in range(200):
             now = self.metric(name, model), self.metric("triptych_unfinished_requests", model)
