@@ -41,6 +41,7 @@ class NextTokens:
         real = torch.arange(len(following)), torch.tensor(following)
         per_token = [
             (ours - theirs).abs().amax(-1),
+            (log_ours - log_theirs).abs().amax(-1),
             (log_theirs.exp() * (log_theirs - log_ours)).sum(-1),
             (ours.argmax(-1) == theirs.argmax(-1)).float(),
             log_theirs[real] - log_ours[real],
@@ -48,9 +49,12 @@ class NextTokens:
         self._columns.append(torch.stack(per_token))
 
     def measurements(self, exact: bool) -> list[Measurement]:
-        gap, divergence, same, extra_loss = torch.cat(self._columns, dim=1).double()
+        gap, log_gap, divergence, same, extra_loss = torch.cat(self._columns, dim=1).double()
         if exact:
-            return [Measurement("logits: largest difference", _number(gap.max()), "at most", 1e-3)]
+            return [
+                Measurement(f"{name}: largest difference", _number(one.max()), "at most", 1e-3)
+                for name, one in (("logits", gap), ("log-probabilities", log_gap))
+            ]
         perplexity = _number(extra_loss.mean().expm1().abs())
         return [
             Measurement("next token: mean KL", _number(divergence.mean()), "at most", 0.005),
