@@ -29,10 +29,12 @@ for command in (
 
 
 def main() -> None:
-    # Both unwind the stack, so that servers stop and unfinished exports are removed. A shell
+    # These unwind the stack, so that servers stop and unfinished exports are removed. A shell
     # starts background jobs with SIGINT ignored, so that one needs setting too.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         app(prog_name="triptych")
     except (TriptychError, OSError) as error:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias
 
 import grpc
 import numpy as np
@@ -18,7 +18,7 @@ from triptych_contract.errors import InternalError, InvalidRequest, TriptychErro
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Picture: TypeAlias = "str | os.PathLike[str] | bytes | Image"
+Picture: TypeAlias = "str | os.PathLike[str] | bytes | BinaryIO | Image"
 Prompt: TypeAlias = str | Sequence[int] | None
 
 _GENERATE = tensors.GENERATE_INPUTS + tensors.image_tensor_inputs(None)
@@ -37,7 +37,7 @@ class Client:
         local = url.startswith(("localhost:", "127.", "[::1]:"))
         options = [*unlimited, ("grpc.enable_http_proxy", int(not local))]
         self._channel = grpc.insecure_channel(url, options)
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._open_stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def __enter__(self) -> Self:
         return self
@@ -46,12 +46,19 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        self._open_stub = None
         self._channel.close()
+
+    @property
+    def _stub(self) -> Any:
+        if self._open_stub is None:
+            raise TriptychError("the client is closed")
+        return self._open_stub
 
     def generate(
         self, model: str, prompt: Prompt = None, *, image: "Picture | None" = None, **options: Any
     ) -> Generation:
-        """`prompt` is text or token ids. `image` is a path, a file's bytes or a PIL image."""
+        """`prompt` is text or token ids. `image` is a path, bytes, a file or a PIL image."""
         if options.pop("stream", False):
             raise InvalidRequest("generate gives one answer; call stream for pieces")
         with closing(self._pieces(model, prompt, {"image": image, **options})) as pieces:

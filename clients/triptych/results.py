@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from triptych_contract.errors import InvalidRequest
+
 Outputs = dict[str, npt.NDArray[Any]]
 
 
@@ -32,6 +34,8 @@ class Generation:
 
     @staticmethod
     def read(outputs: Outputs) -> "Generation":
+        if "finish_reason" not in outputs:
+            raise InvalidRequest("that model does not generate; name the export itself")
         # A newer server may send outputs that this client has no field for.
         values = {n: a.tolist() for n, a in outputs.items() if n in Generation.__annotations__}
         for scalar in ("finish_reason", "num_input_tokens", "num_output_tokens"):

@@ -15,6 +15,7 @@ from triptych.results import Outputs
 from triptych_contract.errors import InvalidRequest, quote
 from triptych_contract.tensors import NUMPY_TYPES, TensorSpec
 
+_ORIENTATION = 0x0112
 _WORDS = {"BOOL": "true or false", "FP32": "numbers", "INT32": "32-bit integers"}
 
 
@@ -55,10 +56,8 @@ def read_response(response: Any) -> Outputs:
 
 def as_list(value: Any) -> list[Any]:
     """A collection's items, or a single text or image as a list of one."""
-    single = isinstance(value, str | bytes | bytearray | memoryview) or not hasattr(
-        value, "__iter__"
-    )
-    return [value] if single else list(value)
+    single = isinstance(value, str | bytes | bytearray | memoryview | io.IOBase)
+    return [value] if single or not hasattr(value, "__iter__") else list(value)
 
 
 def _to_bytes(name: str, value: Any) -> bytes:
@@ -77,21 +76,30 @@ def _to_bytes(name: str, value: Any) -> bytes:
 def image_bytes(image: Any) -> bytes:
     if isinstance(image, str) and image.startswith(("data:", "http://", "https://")):
         return image.encode()  # The server reads the first kind, and explains the others.
-    if isinstance(image, str | os.PathLike):
-        try:
+    try:
+        if isinstance(image, str | os.PathLike):
             return Path(image).expanduser().read_bytes()
-        except OSError as error:
-            raise InvalidRequest(
-                f"cannot read the image {quote(str(image), 200)}: {error.strerror}"
-            ) from None
-    if not hasattr(image, "getexif"):
-        raise InvalidRequest(f"image takes a path, bytes or a PIL image, not {quote(image)}")
+        if hasattr(image, "getexif"):
+            return _save_pil_image(image)
+        if isinstance(image, io.BufferedIOBase | io.RawIOBase):
+            return image.read() or b""
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InvalidRequest(f"cannot read the image {quote(str(image), 200)}: {reason}") from None
+    raise InvalidRequest(
+        f"image takes a path, bytes, a binary file or a PIL image, not {quote(image)}"
+    )
+
+
+def _save_pil_image(image: Any) -> bytes:
+    """Losslessly and unconverted, so that the server treats it as it would the file."""
     image.load()  # Some formats are turned upright, and lose the tag, only now.
-    file = io.BytesIO()
+    if image.mode in ("HSV", "YCbCr"):
+        image = image.convert("RGB")
     kind = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
-    # PNG drops the orientation unless it is handed over; TIFF needs nothing else from EXIF.
     exif = type(image.getexif())()
-    exif[0x0112] = image.getexif().get(0x0112, 1)
+    exif[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
+    file = io.BytesIO()
     image.save(file, kind, exif=exif, compress_level=1)
     return file.getvalue()
 

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,9 +56,10 @@ class Checkpoint:
         with tempfile.TemporaryDirectory() as view:
             for path in self.folder.iterdir():
                 if path.suffix == ".json" or path.name == "merges.txt":
-                    Path(view, path.name).write_text(read_text(path), "utf-8")
-                else:
-                    Path(view, path.name).symlink_to(path)
+                    with suppress(TriptychError):  # It may be a file that nothing reads.
+                        Path(view, path.name).write_text(read_text(path), "utf-8")
+                        continue
+                Path(view, path.name).symlink_to(path)
             yield Path(view)
 
     def config(self, model_type: str) -> dict[str, Any]:

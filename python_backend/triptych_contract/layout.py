@@ -90,6 +90,7 @@ def stages(manifest: Manifest) -> dict[str, Stage]:
                 *image_inputs,
                 *tensors.HIDDEN_STATE_INPUTS,
                 tensors.IMAGE_ROWS,
+                tensors.CANCEL_TICKET,
             ],
             tensors.GENERATE_OUTPUTS + tensors.HIDDEN_STATE_OUTPUTS,
             optional_inputs=True,

@@ -90,11 +90,14 @@ PREPROCESS_INPUTS = [
     TensorSpec("ready_pixels", "FP32", (-1, -1, -1, -1)),
     *_scalars("INT32", "first_item"),
 ]
+TICKET = "encode_ticket"
+CANCEL_TICKET = TensorSpec("encode_cancel_ticket", "UINT64")
 # The language model as an ensemble step. The items' ids are joined end to end.
 HIDDEN_STATE_INPUTS = [
     *_lists("INT32", "encode_ids", "encode_lengths"),
     *_scalars("BYTES", "encode_pooling"),
     *_scalars("BOOL", "encode_normalize"),
+    *_scalars("UINT64", TICKET),
 ]
 # A step after a decoupled one can read nothing earlier, so the options are passed through.
 HIDDEN_STATE_OUTPUTS = [

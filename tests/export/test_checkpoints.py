@@ -121,6 +121,14 @@ def test_a_missing_or_damaged_file_is_named(tiny_gpt2, tmp_path, file, content, 
         export(str(folder), tmp_path / "out", FP32)
 
 
+def test_options_and_files_that_do_not_touch_the_weights_are_ignored(tiny_gpt2, tmp_path):
+    options = {"return_dict": False, "attn_implementation": "flash_attention_2"}
+    folder = tiny.variant(tiny_gpt2, tmp_path / "model", options)
+    tiny.edit_json(folder / "generation_config.json", max_new_tokens=-1, early_stopping="maybe")
+    (folder / "trainer_state.json").write_bytes('{"note": "café"}'.encode("latin-1"))
+    assert_faithful(folder, tmp_path / "out")
+
+
 def test_a_mistake_on_the_command_line_is_one_line(tmp_path):
     result = run_cli("export", tmp_path / "nothing", "--out", tmp_path / "out")
     assert (result.returncode, result.stderr) == (

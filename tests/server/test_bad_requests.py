@@ -39,6 +39,7 @@ BAD_GENERATIONS = [
     ({"image": b"\x89PNG, but not really"}, "image is not a readable image"),
     ({"image": PICTURE[:-200]}, "damaged or cut short"),
     ({"image": b""}, "image is empty"),
+    ({"image": file_of(Image.new("1", (1, 65536)))}, "a side may have 65535"),
     ({"image": "https://example.invalid/dog.jpg"}, "never fetches"),
     ({"image": PICTURE, "image_embeds": ROWS}, "image and image_embeds"),
     ({"pixel_values": np.ones((3, 8, 8))}, r"pixel_values.*\[3,32,32\]"),
@@ -98,7 +99,12 @@ def test_good_requests_are_unharmed_by_bad_neighbours(small):
 
 @pytest.mark.parametrize("bad", [50257, -1])
 def test_an_id_outside_gpt2s_vocabulary_is_http_400_in_every_field(real, bad):
-    step = {"encode_lengths": [1], "encode_pooling": "last", "encode_normalize": True}
+    step = {
+        "encode_ticket": 1,
+        "encode_lengths": [1],
+        "encode_pooling": "last",
+        "encode_normalize": True,
+    }
     tensor = {"name": "input_ids", "datatype": "INT32", "shape": [1], "data": [bad]}
     for model, route, body in (
         ("gpt2", "generate", {"input_ids": [bad]}),
@@ -141,6 +147,7 @@ def test_an_error_from_inside_the_ensemble_keeps_its_status(small):
             {
                 "encode_ids": [1],
                 "encode_lengths": [2, -1],
+                "encode_ticket": 1,
                 "encode_pooling": "last",
                 "encode_normalize": True,
             },

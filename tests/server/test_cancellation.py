@@ -61,13 +61,28 @@ def test_a_request_cancelled_in_the_queue_never_runs(one_slot):
     assert new_rows == one_slot.metric("triptych_steps_total", "lm") - steps
 
 
-def test_a_cancelled_encode_request_stops_between_pieces(one_slot):
-    before = one_slot.settled("triptych_rows_total", "lm")
+@pytest.mark.parametrize(
+    ("texts", "options"),
+    [
+        ([" cat" * 50] * 2000, {}),
+        ([" cat" * 1000], {}),
+        (["word " * 200_000] * 60, {"truncate": 8}),
+    ],
+    ids=["many pieces", "one piece", "still tokenising"],
+)
+def test_a_cancelled_encode_request_stops_even_inside_the_ensemble(one_slot, texts, options):
+    rows, steps = (one_slot.settled(f"triptych_{n}_total", "lm") for n in ("rows", "steps"))
+    holding_the_slot = one_slot.client.stream("lm", [464], **LONG)
+    next(holding_the_slot)
     impatient = Client(one_slot.ports.url(one_slot.ports.grpc), timeout_s=1)
     with impatient, pytest.raises(TriptychError, match="no answer within"):
-        impatient.embed("lm", [" cat" * 50] * 2000)
+        impatient.embed("lm", texts, **options)
     wait_until(lambda: one_slot.metric("triptych_unfinished_requests", "lm_encode") == 0)
-    assert one_slot.settled("triptych_rows_total", "lm") - before < 20_000
+    assert one_slot.metric("triptych_running_sequences", "lm") == 1
+    holding_the_slot.close()
+
+    new_rows = one_slot.settled("triptych_rows_total", "lm") - rows
+    assert new_rows == one_slot.metric("triptych_steps_total", "lm") - steps
 
 
 def test_a_full_queue_answers_overloaded(one_slot):

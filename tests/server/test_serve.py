@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,10 +15,12 @@ import psutil
 import pytest
 from PIL import Image
 
-from support.serving import CLI, is_ready, port_flags, run_cli, together, wait_until
+from support import tiny
+from support.serving import CLI, Served, is_ready, port_flags, run_cli, together, wait_until
 from triptych import Client, InternalError, InvalidRequest, TriptychError
 from triptych.server.binary import triton_command
 from triptych.server.ports import Ports
+from triptych_export.export import ExportOptions, export
 
 
 @contextmanager
@@ -32,6 +35,15 @@ def serving(*arguments, prefix=(), **environment):
                 yield process, ports, client
         finally:
             process.terminate()
+
+
+def with_shared_memory(size):
+    """A command prefix that gives one process tree a /dev/shm of its own."""
+    mount = f'mount -t tmpfs -o size={size} shm /dev/shm && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("this machine does not allow a private mount of /dev/shm")
+    return prefix
 
 
 def alive(process):
@@ -115,6 +127,16 @@ def test_a_stage_that_dies_as_it_starts_is_an_error_not_a_hang(words_repository,
     assert "error: tritonserver did not start" in result.stderr
 
 
+def test_requests_between_stages_finish_after_sigterm(eyes_repository):
+    pictures = [Image.new("RGB", (9, 9), (red, 0, 0)) for red in range(250)]
+    with serving(eyes_repository) as (process, ports, client), ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(client.embed, "eyes", image=pictures)
+        wait_until(lambda: Served(ports, client).metric("nv_inference_count", "eyes_projection"))
+        process.terminate()
+        assert len(answer.result()) == 250
+        assert process.wait(60) == 0
+
+
 def test_the_machines_own_tritonserver_is_preferred(tmp_path, monkeypatch):
     bundled, _ = triton_command(tmp_path)
     (tmp_path / "tritonserver").symlink_to(bundled[0])
@@ -148,11 +170,15 @@ def test_the_client_says_when_no_server_is_there():
     ports = Ports.free()
     with Client(ports.url(ports.grpc)) as client, pytest.raises(TriptychError, match="no server"):
         client.generate("words", "a")
+    with pytest.raises(TriptychError, match="closed"):
+        client.embed("words", "a")
 
 
 def test_an_unknown_model_is_the_callers_mistake(small):
     with pytest.raises(InvalidRequest, match="nobody"):
         small.client.generate("nobody", "a")
+    with pytest.raises(InvalidRequest, match="does not generate"):
+        small.client.generate("words_encode", "a")
 
 
 def test_a_file_that_ends_in_zero_bytes_arrives_whole(small, small_oracle, tmp_path):
@@ -164,17 +190,16 @@ def test_a_file_that_ends_in_zero_bytes_arrives_whole(small, small_oracle, tmp_p
     np.testing.assert_allclose(rows, small_oracle.image_rows(picture), atol=1e-4)
     from_file = small.client.generate("eyes", image=tmp_path / "zeros.bmp")
     assert from_file == small.client.generate("eyes", image=picture)
+    with (tmp_path / "zeros.bmp").open("rb") as file:
+        assert from_file == small.client.generate("eyes", image=file)
 
 
 @pytest.mark.parametrize(("size", "must_succeed"), [("2g", True), ("64m", False)])
 def test_the_largest_images_succeed_or_name_the_remedy(
     eyes_repository, tmp_path, size, must_succeed
 ):
-    """2g is the documented size, and 64m Docker's default. Only this server sees the mount."""
-    mount = f'mount -t tmpfs -o size={size} shm /dev/shm && exec "$@"'
-    private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
-        pytest.skip("this machine does not allow a private mount of /dev/shm")
+    """2g is the documented size, and 64m Docker's default."""
+    private = with_shared_memory(size)
     Image.new("RGB", (4700, 4700), "red").save(tmp_path / "large.bmp")
     large = (tmp_path / "large.bmp").read_bytes()
     assert 63 * 2**20 < len(large) <= 64 * 2**20
@@ -191,3 +216,19 @@ def test_the_largest_images_succeed_or_name_the_remedy(
         assert not (must_succeed and failures)
         assert all("shm-size" in str(failure) for failure in failures)
         assert client.generate("eyes", image=Image.new("RGB", (9, 9)), max_tokens=1).token_ids
+
+
+def test_a_response_too_large_for_shared_memory_is_an_error_not_a_hang(tmp_path):
+    wide = tiny.save_gpt2(tmp_path / "wide", n_embd=768, n_layer=1)
+    export(str(wide), tmp_path / "out", ExportOptions(precision="fp32", skip_verify=True))
+    with serving(tmp_path / "out", prefix=with_shared_memory("24m")) as (_, _, client):
+        with pytest.raises(InternalError, match="shm-size"):
+            client.encode("wide", ["a" * 120] * 70, task="token_embed")
+        assert client.embed("wide", ["a" * 120] * 8).shape == (8, 768)
+    with serving(tmp_path / "out", prefix=with_shared_memory("24m")) as (_, _, client):
+        # A refused request leaves the door's pool so large that the next stage's cannot grow.
+        with pytest.raises(InvalidRequest):
+            client.embed("wide", image=bytes(19 * 2**20))
+        with pytest.raises(InternalError, match="shm-size"):
+            client.embed("wide", ["a" * 120] * 8)
+        assert client.embed("wide", "a").shape == (1, 768)

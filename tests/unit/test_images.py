@@ -98,6 +98,12 @@ def test_a_damaged_file_decodes_or_is_refused_by_name(kind, at, junk):
     assert outcome in ("RGB", "photo")
 
 
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+def test_a_broken_exif_block_is_ignored(kind):
+    file = file_of(NOISE, kind, exif=b"Exif\0\0garbagegarbage", lossless=True)
+    assert (pixels(file) == np.asarray(NOISE)).all()
+
+
 def test_the_pixel_limit_is_checked_from_the_header():
     with pytest.raises(InvalidRequest, match="30 x 20 pixels; max_image_pixels is 599"):
         decode(file_of(NOISE)[:60], 599)

@@ -21,6 +21,8 @@ def triton_command(scratch: Path) -> tuple[list[str], dict[str, str]]:
     environment.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Without this, each of a stage's threads keeps a heap of its own as large as its peak.
     environment.setdefault("MALLOC_ARENA_MAX", "2")
+    # Keeps __pycache__ folders out of the repository.
+    environment["PYTHONDONTWRITEBYTECODE"] = "1"
     if installed := shutil.which("tritonserver") or shutil.which(_IN_CONTAINER):
         return [installed], environment
 

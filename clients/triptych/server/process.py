@@ -87,7 +87,7 @@ class TritonServer:
             command.append(f"--model-repository={link}")
         command += [
             *self.ports.flags(),
-            f"--exit-timeout-secs={_DRAIN_S}",
+            "--exit-timeout-secs=3",
             f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}",
             "--log-info=false",
         ]
@@ -137,14 +137,27 @@ class TritonServer:
         self._ready = True
 
     def _answers_ready(self) -> bool:
-        connection = http.client.HTTPConnection(self.ports.url(self.ports.http), timeout=2)
+        return self._get(self.ports.http, "/v2/health/ready") is not None
+
+    def _get(self, port: int, path: str) -> str | None:
+        connection = http.client.HTTPConnection(self.ports.url(port), timeout=2)
         try:
-            connection.request("GET", "/v2/health/ready")
-            return connection.getresponse().status == 200
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.read().decode() if response.status == 200 else None
         except (OSError, http.client.HTTPException):
-            return False
+            return None
         finally:
             connection.close()
+
+    def _wait_until_idle(self) -> None:
+        """Once Triton is told to stop, a request can no longer move on to its next stage."""
+        deadline = time.monotonic() + _DRAIN_S
+        while time.monotonic() < deadline:
+            time.sleep(0.3)  # Longer than the stages take to publish their counts.
+            page = self._get(self.ports.metrics, "/metrics") or ""
+            if not re.search(r"^triptych_unfinished_requests\S* [1-9]", page, re.M):
+                return
 
     def _startup_failure(self) -> str:
         log = "".join(self._startup_log)
@@ -160,9 +173,10 @@ class TritonServer:
         drain, self._ready = self._ready and not self.fault(), False
         try:
             if drain:
+                self._wait_until_idle()
                 self._process.terminate()
                 with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_DRAIN_S + 3)
+                    self._process.wait(_DRAIN_S)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)

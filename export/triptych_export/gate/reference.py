@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
+from triptych_contract.errors import TriptychError
 from triptych_export.bridge.stored import WEIGHTS, Bridge
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.weights import WeightFiles
@@ -30,8 +31,22 @@ _VIT_TO_BLIP2 = {
 
 
 def language_model(checkpoint: Checkpoint) -> Any:
-    with checkpoint.for_transformers() as folder:
-        return transformers.GPT2LMHeadModel.from_pretrained(folder, dtype=torch.float32)
+    """Options that say how to call the model, rather than what it computes, are overruled."""
+    try:
+        with checkpoint.for_transformers() as folder:
+            return transformers.GPT2LMHeadModel.from_pretrained(
+                folder,
+                dtype=torch.float32,
+                attn_implementation="sdpa",
+                return_dict=True,
+                output_attentions=False,
+                generation_config=transformers.GenerationConfig(),
+            )
+    except Exception as error:  # transformers has no one base class for its failures.
+        raise TriptychError(
+            f"transformers cannot load {checkpoint.source} as the gate's reference ({error}); "
+            "mend the checkpoint, or export with --skip-verify"
+        ) from error
 
 
 def blip2(bridge: Bridge, language: Any, image_token_id: int = 0) -> Any:

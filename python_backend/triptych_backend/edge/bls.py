@@ -4,24 +4,27 @@ import triton_python_backend_utils as pb_utils
 
 from triptych_backend.arrays import Tensors
 from triptych_backend.edge.convert import make_tensors, read_tensors
-from triptych_contract import layout
-from triptych_contract.errors import InternalError, RequestError, from_wire
+from triptych_contract import layout, tensors
+from triptych_contract.errors import InternalError, Overloaded, RequestError, from_wire
 from triptych_contract.manifest import Manifest
 
 
 class Caller:
     def __init__(self, manifest: Manifest) -> None:
         self._name = manifest.name
-        self._ensembles = {ensemble.role: ensemble for ensemble in layout.ensembles(manifest)}
+        # Each model that can be called: the outputs to ask for, and whether it is decoupled.
+        self._models = {layout.LANGUAGE_MODEL: (tensors.HIDDEN_STATE_OUTPUTS, True)}
+        for ensemble in layout.ensembles(manifest):
+            decoupled = any(step.role == layout.LANGUAGE_MODEL for step in ensemble.steps)
+            self._models[ensemble.role] = ensemble.outputs, decoupled
 
     def __call__(self, role: str, inputs: Tensors) -> Tensors:
-        ensemble = self._ensembles[role]
+        wanted, decoupled = self._models[role]
         request = pb_utils.InferenceRequest(
             model_name=self._name + role,
-            requested_output_names=[spec.name for spec in ensemble.outputs],
+            requested_output_names=[spec.name for spec in wanted],
             inputs=make_tensors(inputs),
         )
-        decoupled = any(step.role == layout.LANGUAGE_MODEL for step in ensemble.steps)
         outputs: Tensors = {}
         # Read to the end, even after an error, so that Triton can free the request.
         for response in list(request.exec(decoupled=True)) if decoupled else [request.exec()]:
@@ -32,4 +35,6 @@ class Caller:
 
 
 def _recover(message: str) -> RequestError:
-    return from_wire(message) or InternalError(message)
+    if error := from_wire(message):
+        return error
+    return Overloaded(message) if "Server is stopping" in message else InternalError(message)

@@ -21,6 +21,7 @@ from triptych_contract import layout
 from triptych_contract.errors import Overloaded, RequestError
 from triptych_contract.manifest import read_manifest
 from triptych_contract.settings import OVERRIDES_VARIABLE, Settings, parse_settings
+from triptych_contract.tensors import CANCEL_TICKET
 
 
 class BatchStage(Protocol):
@@ -101,7 +102,9 @@ class _AnswersLater(_Model):
             self.count(+1)
             reply = TritonReply(request.get_response_sender(), self.outputs, lambda: self.count(-1))
             try:
-                if self.num_unfinished > self.stage.capacity + self.max_waiting:
+                # A cancellation is answered at once, and is most needed when the queue is full.
+                full = self.num_unfinished > self.stage.capacity + self.max_waiting
+                if full and all(one.name() != CANCEL_TICKET.name for one in request.inputs()):
                     raise Overloaded(
                         f"the queue is full (max_waiting_requests is {self.max_waiting}); "
                         "try again later"

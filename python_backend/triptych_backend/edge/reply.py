@@ -9,6 +9,8 @@ import triton_python_backend_utils as pb_utils
 
 from triptych_backend.arrays import Tensors
 from triptych_backend.edge.convert import make_error, make_response
+from triptych_backend.edge.shared_memory import make_room
+from triptych_backend.stages.inputs import byte_size
 from triptych_contract.errors import RequestError
 from triptych_contract.tensors import TensorSpec
 
@@ -27,7 +29,9 @@ class TritonReply:
         self._lock = threading.Lock()
 
     def send(self, outputs: Tensors, final: bool = True) -> None:
-        self._send(make_response(outputs, self._outputs), final)
+        response = make_response(outputs, self._outputs)
+        make_room(sum(map(byte_size, outputs.values())))
+        self._send(response, final)
 
     def fail(self, error: RequestError) -> None:
         try:

@@ -4,6 +4,7 @@ import base64
 import binascii
 import io
 import re
+from contextlib import suppress
 
 import numpy as np
 import numpy.typing as npt
@@ -18,6 +19,8 @@ pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = None
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+# JPEG's own limit. Resizing takes memory by the side, so a thin line can cost gigabytes.
+MAX_SIDE = 65535
 _BASE64 = re.compile(rb"[A-Za-z0-9+/_=\s-]+")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
@@ -53,9 +56,14 @@ def decode(file: bytes, max_pixels: int, name: str = "image") -> Image.Image:
                 f"{name} has {image.width} x {image.height} pixels; "
                 f"max_image_pixels is {max_pixels}"
             )
+        if max(image.size) > MAX_SIDE:
+            raise InvalidRequest(
+                f"{name} has {image.width} x {image.height} pixels; a side may have {MAX_SIDE}"
+            )
         _match_transparent_colour_to_depth(image, file)
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        with suppress(Exception):  # Viewers, too, show a picture whose EXIF block is broken.
+            ImageOps.exif_transpose(image, in_place=True)
         return _to_rgb(image)
     except InvalidRequest:
         raise

@@ -1,14 +1,16 @@
 """`NAME_encode`: the door to the ensemble, which `/infer` would refuse for being decoupled.
 
 It checks a whole request before any work starts, then sends it through in pieces. That bounds what
-lies in shared memory, lets other requests in between, and gives cancellation a place to act.
+lies in shared memory, and lets other requests in between.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.stages.cancellation import CancellationRelay
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.inputs import Inputs, strings
 from triptych_backend.stages.prompts import Item, Prompts, preprocess_inputs, read_truncate
@@ -17,6 +19,7 @@ from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest
 
 _WORKERS = 32
+_POLL_S = 0.05
 _MAX_PIECE_ITEMS = 32
 _MAX_PIECE_FILE_BYTES = 8 * 2**20
 
@@ -29,6 +32,7 @@ class EncodeStage:
         self._prompts = Prompts(context, context.load_tokenizer())
         self._tasks = ["embed", "token_embed", *["image_embeds"] * bool(context.manifest.vision)]
         self._workers = Workers(_WORKERS)
+        self._relay = CancellationRelay(context)
 
     def submit(self, request: Tensors, reply: Reply) -> None:
         inputs = Inputs(request, self._context.settings)
@@ -39,6 +43,7 @@ class EncodeStage:
 
     def close(self) -> None:
         self._workers.close()
+        self._relay.close()
 
     def _answer(self, inputs: Inputs, reply: Reply) -> Tensors:
         task = inputs.choice("task", "embed", self._tasks)
@@ -50,11 +55,12 @@ class EncodeStage:
             "encode_pooling": strings([pooling]),
             "encode_normalize": np.array([inputs.flag("normalize", default=True)]),
         }
-        items = self._read_items(inputs, per_token=pooling == "all")
+        items = self._read_items(inputs, reply, per_token=pooling == "all")
         parts = []
-        for first, piece in _pieces(items):
-            stop_if_cancelled(reply)
-            parts.append(self._pool(piece, first, options))
+        with self._relay.watching(reply) as ticket:
+            for first, piece in _pieces(items):
+                stop_if_cancelled(reply)
+                parts.append(self._pool(piece, first, options | ticket))
         spans = []
         if pooling == "all" and "text_input" in inputs:
             for item in items:
@@ -62,11 +68,14 @@ class EncodeStage:
         counts = [item.num_rows if pooling == "all" else 1 for item in items]
         return _outputs(parts, counts, items, spans)
 
-    def _read_items(self, inputs: Inputs, per_token: bool) -> list[Item]:
+    def _read_items(self, inputs: Inputs, reply: Reply, per_token: bool) -> list[Item]:
         keep, fit = read_truncate(inputs)
         side = inputs.choice("truncation_side", "right", ("right", "left"))
-        items, num_rows = [], 0
+        items, num_rows, next_poll = [], 0, time.monotonic() + _POLL_S
         for item in self._prompts.items(inputs, keep, side):
+            if time.monotonic() > next_poll:  # Tokenising can take minutes, or microseconds.
+                stop_if_cancelled(reply)
+                next_poll = time.monotonic() + _POLL_S
             if fit:
                 item = item.cut(item.num_rows - self._prompts.max_rows, side)
             if item.num_rows > self._prompts.max_rows:

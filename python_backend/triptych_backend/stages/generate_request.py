@@ -35,7 +35,8 @@ def read_generation(
     if (excess := item.num_rows + max_tokens - prompts.max_rows) > 0:
         raise InvalidRequest(
             f"the prompt ({item.num_rows} tokens) plus max_tokens ({max_tokens}) exceeds "
-            f"{prompts.limit_text} by {excess}; shorten one of them, or set truncate"
+            f"{prompts.limit_text} by {excess}; shorten one of them"
+            + ("" if "truncate" in inputs else ", or set truncate")
         )
     if min_tokens > max_tokens:
         raise InvalidRequest(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens})")

@@ -9,6 +9,7 @@ from triptych_backend.engine.job import HiddenStateJob, Prompt
 from triptych_backend.engine.thread import EngineThread
 from triptych_backend.runtime.loading import load_decoder
 from triptych_backend.runtime.protocol import Segment
+from triptych_backend.stages.cancellation import CancelledTickets
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.generate_request import read_generation
 from triptych_backend.stages.inputs import Inputs, byte_size, strings
@@ -36,13 +37,18 @@ class LanguageModelStage:
         self._engine = Engine(decoder, context.settings)
         self._engine_thread = EngineThread(self._engine)
         self._sender = Sender()
+        self._cancelled = CancelledTickets()
         self._readers = Workers(2)
         self._image_workers = Workers(2 * layout.MAX_BATCH_IMAGES)
         self.capacity = context.settings.max_batch_sequences
 
     def submit(self, request: Tensors, reply: Reply) -> None:
         inputs = Inputs(request, self._context.settings)
-        if any(name in inputs for name in (*_STEP_INPUTS, _IMAGE_ROWS)):
+        if (cancel := tensors.CANCEL_TICKET.name) in inputs:
+            inputs.refuse(request.keys() - {cancel}, f"{cancel} takes nothing else")
+            self._cancelled.add(request[cancel].item())
+            reply.send({"hidden_lengths": np.empty(0, np.int32)})
+        elif any(name in inputs for name in (*_STEP_INPUTS, _IMAGE_ROWS)):
             self._read_hidden_states(inputs, reply)
         elif "image" in inputs or "pixel_values" in inputs:
             self._image_workers.submit(reply, lambda: self._generate(inputs, reply))
@@ -102,7 +108,10 @@ class LanguageModelStage:
             "hidden_pooling": strings([inputs.choice("encode_pooling", "", tensors.POOLINGS)]),
             "hidden_normalize": inputs.tensors["encode_normalize"],
         }
-        outbox = HiddenStateOutbox(reply, self._sender, len(lengths), passed_on)
+        ticket = inputs.tensors[tensors.TICKET].item()
+        outbox = HiddenStateOutbox(
+            reply, self._sender, len(lengths), passed_on, lambda: ticket in self._cancelled
+        )
         jobs = []
         for index, end in enumerate(lengths.cumsum()):
             prompt = Prompt(

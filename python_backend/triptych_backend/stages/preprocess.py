@@ -15,7 +15,8 @@ _WORKERS = 3
 
 
 class PreprocessStage:
-    capacity = _WORKERS
+    # Above the two public models' workers, so that what they accepted is not refused here.
+    capacity = 64
 
     def __init__(self, context: Context) -> None:
         assert context.manifest.vision

@@ -1,6 +1,6 @@
 """The language model's results as output tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,11 +69,22 @@ class TextOutbox(Outbox[Piece]):
 class HiddenStateOutbox(Outbox[tuple[int, Floats]]):
     """Gathers the hidden states of a request's items, which finish in any order."""
 
-    def __init__(self, reply: Reply, sender: Sender, count: int, passed_on: Tensors) -> None:
+    def __init__(
+        self,
+        reply: Reply,
+        sender: Sender,
+        count: int,
+        passed_on: Tensors,
+        abandoned: Callable[[], bool],
+    ) -> None:
         super().__init__(reply, sender)
         self._count = count
         self._passed_on = passed_on
+        self._abandoned = abandoned
         self._states: dict[int, Floats] = {}
+
+    def cancelled(self) -> bool:
+        return self._abandoned() or super().cancelled()
 
     def render(self, results: list[tuple[int, Floats]]) -> tuple[Tensors, bool] | None:
         self._states.update(results)

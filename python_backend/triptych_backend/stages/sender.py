@@ -1,14 +1,13 @@
 """The thread that talks to Triton, so that the engine's never waits for a send."""
 
-import logging
 import threading
 from typing import Generic, Protocol, TypeVar
 
 from triptych_backend.arrays import Tensors
 from triptych_backend.stages.context import Reply
-from triptych_contract.errors import InternalError, RequestError
+from triptych_backend.stages.workers import as_request_error
+from triptych_contract.errors import RequestError
 
-_log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
@@ -81,7 +80,6 @@ class Outbox(Generic[Result]):
             if results and (response := self.render(results)):
                 self._reply.send(*response)
         except Exception as failure:
-            _log.exception("a response could not be sent")
-            error = self._error = InternalError(f"the response could not be sent: {failure}")
+            error = self._error = as_request_error(failure)
         if error:
             self._reply.fail(error)
