@@ -7,7 +7,7 @@ EXPORTED := model_repository/starter.manifest.json
 export DEMO_IMAGE := $(value IMAGE)
 unexport IMAGE
 
-.PHONY: demo test test-slow install export serve check bench
+.PHONY: demo test test-slow test-install install export serve check bench
 
 demo: $(EXPORTED)
 	@$(BIN)/triptych demo --repository model_repository $${DEMO_IMAGE:+--image "$$DEMO_IMAGE"}
@@ -17,6 +17,9 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow
+
+test-install: $(INSTALLED)
+	$(BIN)/python -m pytest -m install
 
 install: $(INSTALLED)
 

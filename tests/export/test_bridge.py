@@ -17,6 +17,7 @@ from triptych_export.bridge.stored import open_bridge
 CAPTIONS = ['a "red", één; thing', "plain"]
 
 
+@pytest.mark.slow
 def test_the_command_trains_a_bridge_whose_score_is_what_transformers_gets(
     colour_photos, tiny_recipe, tmp_path
 ):

@@ -127,9 +127,10 @@ def test_quantising_no_layer_is_an_error(tiny_bridge, tmp_path):
     ("source", "layers"),
     [
         ("openai-community/gpt2", 12),
-        pytest.param("distilbert/distilgpt2", 6, marks=pytest.mark.slow),
+        ("distilbert/distilgpt2", 6),
     ],
 )
+@pytest.mark.slow
 def test_real_weights_in_int8_have_every_projection_converted_and_pass(tmp_path, source, layers):
     manifest = export(source, tmp_path, ExportOptions("lm", precision="int8"))
     graph = onnx.load(tmp_path / "lm/1/language_model.onnx", load_external_data=False).graph
@@ -140,8 +141,10 @@ def test_real_weights_in_int8_have_every_projection_converted_and_pass(tmp_path,
     assert (tmp_path / "lm/1/language_model.onnx.data").stat().st_size < 0.35 * fp32_bytes
 
 
-def test_starter_defaults_to_int8(real_repository):
-    precisions = read_manifest(real_repository, "starter").precisions
+def test_starter_defaults_to_int8_that_passes_the_gate(real_repository):
+    manifest = read_manifest(real_repository, "starter")
+    precisions = manifest.precisions
+    assert [one.passed for one in manifest.fidelity] == [True] * 8
     assert precisions["language_model"][:4] == precisions["vision_tower"][:4] == "int8"
 
 

@@ -12,7 +12,7 @@ from support.serving import is_ready, port_flags, wait_until
 from triptych.server.ports import Ports
 from triptych_export.samples import drawings
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.install
 
 
 def run(*command, **options):

@@ -42,6 +42,7 @@ class Oracle:
             attention_mask=torch.ones_like(ids),
             max_new_tokens=max_tokens,
             do_sample=False,
+            eos_token_id=self.model.config.eos_token_id,
             pad_token_id=self.tokenizer.eos_token_id,
             **options,
         )

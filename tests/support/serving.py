@@ -3,6 +3,7 @@
 import http.client
 import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -102,3 +103,18 @@ def file_of(image, kind="PNG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
+
+
+@contextmanager
+def serving(*arguments, prefix=(), **environment):
+    """`triptych serve` as a process, where `served` starts Triton directly."""
+    ports = Ports.free()
+    command = [*prefix, *CLI, "serve", *map(str, arguments), *port_flags(ports)]
+    with subprocess.Popen(command, env={**os.environ, **environment}) as process:
+        try:
+            wait_until(lambda: process.poll() is not None or is_ready(ports))
+            assert process.poll() is None
+            with Client(ports.url(ports.grpc), 120) as client:
+                yield process, ports, client
+        finally:
+            process.terminate()
