@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,12 @@ from triptych_export.export import ExportOptions, export
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Only `make test-gpu` sees a GPU, so the other tests mean the same on every machine."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")
@@ -64,6 +71,21 @@ def eyes_repository(tmp_path_factory, tiny_bridge):
     """Holds `eyes`, a tiny BLIP-2 in fp32. Do not change it."""
     repository = tmp_path_factory.mktemp("eyes") / "models"
     export(str(tiny_bridge), repository, ExportOptions(precision="fp32"))
+    return repository
+
+
+@pytest.fixture(scope="session")
+def tiny_export(tmp_path_factory, tiny_bridge, eyes_repository):
+    """Gives a repository that holds `eyes` for a runtime. Do not change it."""
+
+    @cache
+    def repository(runtime, precision="fp32"):
+        if (runtime, precision) == ("onnxruntime", "fp32"):
+            return eyes_repository
+        folder = tmp_path_factory.mktemp(runtime) / "models"
+        export(str(tiny_bridge), folder, ExportOptions(runtime=runtime, precision=precision))
+        return folder
+
     return repository
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import (
+    RUNTIMES,
     Manifest,
     Measurement,
     check_name,
@@ -15,11 +16,12 @@ from triptych_contract.manifest import (
 from triptych_contract.render import render
 from triptych_contract.settings import Settings
 from triptych_contract.tensors import POOLINGS
-from triptych_export.gate.checks import VISION_GRAPHS, Gate
-from triptych_export.graphs.int8 import Int8
-from triptych_export.parts import LanguagePart, VisionPart
+from triptych_export import targets
+from triptych_export.gate.checks import Gate
+from triptych_export.graphs.description import Precision
+from triptych_export.parts import LanguagePart, VisionPart, precisions_to_try
 from triptych_export.progress import say
-from triptych_export.sources import open_source
+from triptych_export.sources import Source, open_source
 from triptych_export.staging import staged
 
 Check = Callable[[Path, Manifest], list[Measurement]]
@@ -36,8 +38,8 @@ class ExportOptions:
 
     def check(self) -> None:
         for flag, value, allowed in (
-            ("--runtime", self.runtime, ("auto", "onnxruntime")),
-            ("--precision", self.precision, ("auto", "fp32", "int8")),
+            ("--runtime", self.runtime, ("auto", *RUNTIMES)),
+            ("--precision", self.precision, ("auto", *targets.PRECISIONS["tensorrt"])),
             ("--pooling", self.pooling, POOLINGS),
         ):
             if value not in allowed:
@@ -50,23 +52,43 @@ class ExportOptions:
 def export(source_name: str, repository: Path, options: ExportOptions) -> Manifest:
     options.check()
     name = check_name(default_name(source_name) if options.name is None else options.name)
+    *preferred, last = targets.candidates(options.runtime, options.precision)
     source = open_source(source_name)
+    gate = None if options.skip_verify else Gate(source)
+    for target in preferred:
+        try:
+            return _export_for(target, source, gate, repository, name, options)
+        except TriptychError as error:
+            say(f"Giving up on {target}: {error}")
+    return _export_for(last, source, gate, repository, name, options)
+
+
+def _export_for(
+    target: targets.Target,
+    source: Source,
+    gate: Gate | None,
+    repository: Path,
+    name: str,
+    options: ExportOptions,
+) -> Manifest:
+    say(f"Exporting {name} with {target}")
+    spec = source.language_spec()
     manifest = Manifest(
         name,
         source.origin(repository),
-        source.language_spec(),
+        spec,
         source.vision_spec(),
+        runtime=target.runtime,
         pooling=options.pooling,
-        precisions=dict.fromkeys(VISION_GRAPHS if source.bridge else (), "fp32"),
-        settings=options.settings,
+        settings=target.settings(spec, options.settings),
+        build=target.build,
     )
     files = render(manifest)
     with staged(repository, name, {path.partition("/")[0] for path in files}) as folder:
         for path, text in files.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_text(text)
-        gate = None if options.skip_verify else Gate(source)
-        vision = VisionPart(source.bridge, folder, manifest) if source.bridge else None
+        vision = VisionPart(source.bridge, manifest) if source.bridge else None
         if vision:
             manifest = _choose(vision, gate.vision if gate else None, folder, manifest, options)
         language = LanguagePart(source, vision, folder, manifest)
@@ -83,13 +105,15 @@ def _choose(
     options: ExportOptions,
 ) -> Manifest:
     """Write the part at the first precision that passes, and record it."""
-    recipes: list[Int8 | None] = [] if options.precision == "fp32" else [*part.int8_recipes()]
-    if options.precision != "int8":
-        recipes.append(None)
-    for recipe in recipes:
-        part.write(recipe)
-        label = recipe.label if recipe else "fp32"
-        tried = replace(manifest, precisions={**manifest.precisions, part.graph: label})
+    written: dict[str, Precision] = {}
+    names = precisions_to_try(manifest, options.precision)
+    for recipe in (recipe for name in names for recipe in part.recipes(name)):
+        for graph, precision in zip(part.graphs, recipe, strict=True):
+            if graph.name not in written or written[graph.name].label != precision.label:
+                targets.write_graph(graph, precision, folder, manifest)
+                written[graph.name] = precision
+        labels = {graph: precision.label for graph, precision in written.items()}
+        tried = replace(manifest, precisions=manifest.precisions | labels)
         found = check(folder, tried) if check else []
         failures = "; ".join(
             f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
@@ -99,8 +123,8 @@ def _choose(
         if not failures:
             return replace(tried, fidelity=manifest.fidelity + found)
         say(f"Not close enough: {failures}")
-    wider = "use --precision auto, or " if options.precision == "int8" else ""
+    wider = "" if "fp32" in names else "use --precision auto, or "
     raise TriptychError(
-        f"{part.graph} fails the fidelity gate at --precision {options.precision}: {failures}. "
-        f"Nothing was changed; {wider}pass --skip-verify to export it anyway"
+        f"{part.graphs[0].name} fails the fidelity gate at --precision {options.precision}: "
+        f"{failures}. Nothing was changed; {wider}pass --skip-verify to export it anyway"
     )

@@ -1,5 +1,6 @@
-"""The graphs of an export that get a precision of their own, and the precisions to try."""
+"""The parts of an export that the gate judges one by one, and the precisions to try for each."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -13,32 +14,69 @@ from triptych_export import samples
 from triptych_export.bridge.stored import Bridge
 from triptych_export.gate.checks import token_windows
 from triptych_export.graphs.calibration import ChannelSizes, blend, calibrate
-from triptych_export.graphs.cpu import write_graph
+from triptych_export.graphs.description import GraphSpec, Precision
 from triptych_export.graphs.int8 import Int8
 from triptych_export.progress import say
 from triptych_export.samples.drawings import calibration_pictures
 from triptych_export.sources import Source
 
+# A precision for each of a part's graphs, in their order.
+Recipe = tuple[Precision, ...]
+_FP32 = Precision()
+
+
+def precisions_to_try(manifest: Manifest, asked: str) -> list[str]:
+    """Fastest first. fp16 comes before bf16, which is no faster and rounds 8 times as much."""
+    if asked != "auto":
+        return [asked]
+    if manifest.runtime == "onnxruntime":
+        return ["int8", "fp32"]
+    return ["fp16", "bf16", "fp32"] if manifest.build.gpu or manifest.build.tensorrt else ["fp32"]
+
 
 class LanguagePart:
-    graph = "language_model"
-
     def __init__(
         self, source: Source, vision: "VisionPart | None", repository: Path, manifest: Manifest
     ) -> None:
         self._vision = vision
         self._source = source
         self._network = source.language_model.network
-        self._spec = manifest.language
-        self._path = layout.graph_path(repository, manifest.name, self.graph)
-        source.language_model.tokenizer.save(
-            str(self._path.with_name(layout.TOKENIZER_FILE)), False
+        self._spec = spec = manifest.language
+        self._runtime = manifest.runtime
+        folder = layout.version_folder(repository, manifest.name, layout.LANGUAGE_MODEL)
+        source.language_model.tokenizer.save(str(folder / layout.TOKENIZER_FILE), False)
+        np.save(
+            folder / layout.TOKEN_EMBEDDINGS_FILE, self._network.weight("tokens.weight").numpy()
         )
-        table = self._network.weight("tokens.weight").numpy()
-        np.save(self._path.with_name(layout.TOKEN_EMBEDDINGS_FILE), table)
 
-    def int8_recipes(self) -> list[Int8]:
+        # ONNX Runtime takes rows packed end to end, and TensorRT a grid.
+        packed = self._runtime == "onnxruntime"
+        rows, integers = (("rows",), np.int64) if packed else (("lines", "columns"), np.int32)
+        inputs = {
+            "embeds": (np.float32, (*rows, spec.width)),
+            "positions": (integers, rows),
+            "logit_rows": (integers, ("logit_rows",)),
+        }
+        outputs = {"hidden": (*rows, spec.width), "logits": ("logit_rows", spec.vocab_size)}
+        self.graphs = [GraphSpec("language_model", self._network, inputs, outputs)]
+
+    def recipes(self, precision: str) -> list[Recipe]:
         """Fastest first. Rounding does the most harm in the first block, and then in the last."""
+        if precision != "int8":
+            return [(Precision(precision),)]
+        sizes = self._calibrate()
+        first, last = "blocks.0", f"blocks.{self._spec.layers - 1}"
+        if self._runtime == "onnxruntime":
+            floats, block = "fp32", 32
+            recipes = [Int8(sizes, 128), Int8(sizes, 128, fine=(first, last))]
+        else:
+            floats, block, recipes = "fp16", None, [Int8(sizes, None)]
+        recipes.append(Int8(sizes, block, wide=(first,)))
+        if self._spec.layers > 2:
+            recipes.append(Int8(sizes, block, wide=(first, last, "head")))
+        return [(Precision(floats, recipe),) for recipe in recipes]
+
+    def _calibrate(self) -> ChannelSizes:
         say("Calibrating the language model")
         ids = token_windows(self._source, samples.calibration_text())[0]
         table = self._network.weight("tokens.weight")
@@ -48,61 +86,47 @@ class LanguagePart:
             rows = self._vision.calibration_rows()
             text = table[[self._spec.bos_id or 0, *ids[:4]]].expand(len(rows), -1, -1)
             sizes = blend(sizes, self._sizes(torch.cat([rows, text], dim=1)))
-        first, last = "blocks.0", f"blocks.{self._spec.layers - 1}"
-        recipes = [
-            Int8(sizes, 128),
-            Int8(sizes, 128, fine=(first, last)),
-            Int8(sizes, 32, wide=(first,)),
-        ]
-        if self._spec.layers > 2:
-            recipes.append(Int8(sizes, 32, wide=(first, last, "head")))
-        return recipes
+        return sizes
 
     def _sizes(self, embeds: torch.Tensor) -> ChannelSizes:
         positions = torch.arange(embeds.shape[-2])
         return calibrate(self._network, embeds, positions, torch.tensor([0]))[0]
 
-    def write(self, int8: Int8 | None) -> None:
-        rows = ("rows", self._spec.width)
-        inputs = {
-            "embeds": (np.float32, rows),
-            "positions": (np.int64, ("rows",)),
-            "logit_rows": (np.int64, ("logit_rows",)),
-        }
-        outputs = {"hidden": rows, "logits": ("logit_rows", self._spec.vocab_size)}
-        write_graph(self._network, self._path, inputs, outputs, int8)
-
 
 class VisionPart:
-    """The tower. The Q-Former and projection are a hundredth of the work, and stay in fp32."""
+    """The tower, the Q-Former and the projection. The last two are a small share of the work."""
 
-    graph = "vision_tower"
-
-    def __init__(self, bridge: Bridge, repository: Path, manifest: Manifest) -> None:
+    def __init__(self, bridge: Bridge, manifest: Manifest) -> None:
         self._bridge = bridge
-        self._tower = bridge.tower
-        self._path = layout.graph_path(repository, manifest.name, self.graph)
-        self._features = ("images", *self._tower.network.module.patches.positions.shape[1:])
+        self._tower = tower = bridge.tower
+        self._manifest = manifest
         queries = ("images", *bridge.qformer.module.queries.weight.shape[1:])
-        rows = (*queries[:2], manifest.language.width)
-        write_graph(
-            bridge.qformer,
-            layout.graph_path(repository, manifest.name, "qformer"),
-            {"features": (np.float32, self._features)},
-            {"queries": queries},
-            None,
-        )
-        write_graph(
-            bridge.projection,
-            layout.graph_path(repository, manifest.name, "projection"),
-            {"queries": (np.float32, queries)},
-            {"image_rows": rows},
-            None,
-        )
+        shapes = {
+            "pixel_values": ("images", 3, tower.pixels.size, tower.pixels.size),
+            "features": ("images", *tower.network.module.patches.positions.shape[1:]),
+            "queries": queries,
+            "image_rows": (*queries[:2], manifest.language.width),
+        }
+        networks = (tower.network, bridge.qformer, bridge.projection)
+        self.graphs = [
+            GraphSpec(name, network, {source: (np.float32, shapes[source])}, {out: shapes[out]})
+            for (name, (source, out)), network in zip(
+                layout.IMAGE_GRAPH_TENSORS.items(), networks, strict=True
+            )
+        ]
 
-    def int8_recipes(self) -> list[Int8]:
-        sizes, _ = self._calibration
-        return [Int8(sizes, 128), Int8(sizes, 32)]
+    def recipes(self, precision: str) -> Iterator[Recipe]:
+        if self._manifest.runtime == "onnxruntime" and precision == "int8":
+            for block in (128, 32):
+                yield Precision("fp32", Int8(self._calibration[0], block)), _FP32, _FP32
+            return
+        tower = rest = Precision("fp16" if precision == "int8" else precision)
+        if precision == "int8":
+            tower = Precision("fp16", Int8(self._calibration[0], None))
+        if rest != _FP32:
+            on_cpu = layout.runtime_of(self._manifest, "projection") == "onnxruntime"
+            yield tower, rest, _FP32 if on_cpu else rest
+        yield tower, _FP32, _FP32
 
     def calibration_rows(self) -> torch.Tensor:
         """The calibration pictures, as the language model receives them."""
@@ -116,8 +140,3 @@ class VisionPart:
         say("Calibrating the vision tower")
         pixels = np.stack([to_pixel_values(p, self._tower.pixels) for p in calibration_pictures()])
         return calibrate(self._tower.network, torch.from_numpy(pixels))
-
-    def write(self, int8: Int8 | None) -> None:
-        side = self._tower.pixels.size
-        inputs = {"pixel_values": (np.float32, ("images", 3, side, side))}
-        write_graph(self._tower.network, self._path, inputs, {"features": self._features}, int8)

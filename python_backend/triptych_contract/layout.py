@@ -21,6 +21,8 @@ IMAGE_PIPELINE = "_image_pipeline"
 MAX_BATCH_IMAGES = 8
 # Bounds the hidden states that one ensemble request puts in shared memory.
 MAX_PIECE_ROWS = 1024
+ENGINE_SUFFIX = ".plan"
+MODULE_SUFFIX = ".json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKEN_EMBEDDINGS_FILE = "token_embeddings.npy"
 GRAPH_HOMES = {
@@ -29,14 +31,30 @@ GRAPH_HOMES = {
     "qformer": VISION_ENCODER,
     "projection": PROJECTION,
 }
+# The names of each image graph's input and output.
+IMAGE_GRAPH_TENSORS = {
+    "vision_tower": ("pixel_values", "features"),
+    "qformer": ("features", "queries"),
+    "projection": ("queries", "image_rows"),
+}
+
+
+def graphs_in(role: str) -> list[str]:
+    return [graph for graph, home in GRAPH_HOMES.items() if home == role]
 
 
 def version_folder(repository: Path, name: str, role: str) -> Path:
     return repository / f"{name}{role}" / "1"
 
 
-def graph_path(repository: Path, name: str, graph: str) -> Path:
-    return version_folder(repository, name, GRAPH_HOMES[graph]) / f"{graph}.onnx"
+def graph_path(repository: Path, name: str, graph: str, suffix: str = ".onnx") -> Path:
+    return version_folder(repository, name, GRAPH_HOMES[graph]) / f"{graph}{suffix}"
+
+
+def runtime_of(manifest: Manifest, graph: str) -> str:
+    """One matrix product is not worth the gigabyte that torch and CUDA take in its stage."""
+    light = manifest.runtime == "torch" and graph == "projection"
+    return "onnxruntime" if light else manifest.runtime
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from triptych_contract.pixels import PixelRecipe
 
 FORMAT_VERSION = 1
 SUFFIX = ".manifest.json"
+RUNTIMES = ("onnxruntime", "torch", "tensorrt")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
@@ -58,6 +59,14 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Build:
+    """What an export was made on. `tensorrt` is that package's module and version, in two words."""
+
+    gpu: str | None = None
+    tensorrt: str | None = None
+
+
+@dataclass(frozen=True)
 class Manifest:
     """`precisions` maps each graph to its own. `fidelity` is empty if the gate was skipped."""
 
@@ -70,6 +79,7 @@ class Manifest:
     precisions: dict[str, str] = field(default_factory=dict)
     settings: dict[str, int] = field(default_factory=dict)
     fidelity: list[Measurement] = field(default_factory=list)
+    build: Build = Build()
 
 
 def check_name(name: str) -> str:
@@ -120,6 +130,7 @@ def _from_json(values: dict[str, Any]) -> Manifest:
         "source": Origin(**values["source"]),
         "language": LanguageSpec(**values["language"]),
         "vision": vision,
+        "build": Build(**values.get("build", {})),
         "fidelity": [Measurement(**line) for line in values["fidelity"]],
     }
     return Manifest(**{**values, **nested})

@@ -12,6 +12,9 @@ from torch.nn import functional
 
 from triptych_contract.errors import TriptychError, quote
 
+# Tensor cores are slow on a product of odd width, so a half-precision head is padded to this.
+VOCAB_MULTIPLE = 64
+
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),

@@ -17,6 +17,7 @@ from triptych_export.export import ExportOptions, export
 from triptych_export.gate.checks import token_windows
 from triptych_export.gate.verify import verify
 from triptych_export.graphs import cpu
+from triptych_export.graphs.description import GraphSpec, Precision
 from triptych_export.graphs.int8 import Int8
 from triptych_export.sources import open_source
 
@@ -107,7 +108,8 @@ def test_a_precision_that_fails_is_widened_refused_or_kept_as_asked(
 
 
 @pytest.mark.parametrize(
-    "option", [{"precision": "fp16"}, {"precision": "bf16"}, {"runtime": "tensorrt"}]
+    "option",
+    [{"precision": "fp16"}, {"precision": "bf16"}, {"precision": "int8", "runtime": "torch"}],
 )
 def test_what_is_not_built_is_refused_rather_than_swapped_for_fp32(tiny_gpt2, tmp_path, option):
     with pytest.raises(TriptychError, match=f"{next(iter(option.values()))}' is not available"):
@@ -117,10 +119,9 @@ def test_what_is_not_built_is_refused_rather_than_swapped_for_fp32(tiny_gpt2, tm
 def test_quantising_no_layer_is_an_error(tiny_bridge, tmp_path):
     network = open_source(str(tiny_bridge)).bridge.projection
     recipe = Int8({"linear": torch.ones(384)}, 128, wide=("linear",))
+    spec = GraphSpec("p", network, {"queries": (np.float32, (1, 384))}, {"y": ()})
     with pytest.raises(TriptychError, match="no layer to quantise"):
-        cpu.write_graph(
-            network, tmp_path / "p.onnx", {"queries": (np.float32, (1, 384))}, {"y": ()}, recipe
-        )
+        cpu.CpuLowering.write(spec, tmp_path / "p.onnx", Precision("fp32", recipe))
 
 
 @pytest.mark.parametrize(

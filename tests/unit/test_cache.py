@@ -1,4 +1,4 @@
-"""The KV cache, through the decoder that binds it in place."""
+"""The KV cache, through each runtime's decoder."""
 
 import numpy as np
 import psutil
@@ -8,20 +8,23 @@ from hypothesis import strategies as st
 
 from support import tiny
 from support.oracle import Oracle, error
+from support.pretend_gpu import pretend_gpu
 from triptych_backend.runtime.cores import usable_cores
 from triptych_backend.runtime.kv_cache import KvCache
 from triptych_backend.runtime.loading import load_decoder
-from triptych_backend.runtime.protocol import Segment
+from triptych_backend.runtime.protocol import GREEDY, Segment
 from triptych_contract.manifest import LanguageSpec, read_manifest
 from triptych_contract.settings import Settings
 
 SLOTS = 12
 
 
-@pytest.fixture(scope="module")
-def decoder(words_repository):
-    manifest = read_manifest(words_repository, "words")
-    return load_decoder(words_repository, manifest, Settings(max_batch_sequences=SLOTS))
+@pytest.fixture(scope="module", params=["onnxruntime", "torch", "tensorrt"])
+def decoder(request, tiny_export):
+    repository = tiny_export(request.param)
+    with pretend_gpu(repository):
+        manifest = read_manifest(repository, "eyes")
+        return load_decoder(repository, manifest, Settings(max_batch_sequences=SLOTS))
 
 
 @pytest.fixture(scope="module")
@@ -48,16 +51,19 @@ def test_any_interleaving_of_chunks_in_used_slots_equals_transformers(
         for slot in random.permutation(left)[: random.integers(1, 5)].tolist():
             chunk = ids[slot][done[slot] :][: random.choice([1, 1, 2, 9, 70, 128])]
             wanted = int(random.integers(0, len(chunk) + 1))
-            segments.append(Segment(slot, done[slot], decoder.embed(chunk), wanted))
+            segments.append(Segment(slot, done[slot], chunk, None, wanted, True, GREEDY))
             done[slot] += len(chunk)
         for segment, output in zip(segments, decoder.run(segments), strict=True):
             hidden[segment.slot].append(output.hidden)
-            scored = output.hidden[len(output.hidden) - segment.num_logits :]
-            head = oracle.model.lm_head.weight.detach().numpy()
-            np.testing.assert_allclose(output.logits, scored @ head.T, atol=1e-4)
+            logits = output.hidden @ oracle.model.lm_head.weight.detach().numpy().T
+            assert logits[-1, output.token] >= logits[-1].max() - 1e-4
+            if segment.num_logits:
+                np.testing.assert_allclose(output.logits, logits[-segment.num_logits :], atol=1e-4)
+            # Ending at once leaves holes among the live lines, for a device's cache to close.
+            if done[segment.slot] == len(ids[segment.slot]):
+                decoder.release(segment.slot)
     for slot, text in texts.items():
         assert error(np.concatenate(hidden[slot]), oracle.hidden(text)) <= 1e-4
-        decoder.release(slot)
 
 
 def test_only_written_rows_take_memory_and_release_returns_it():

@@ -16,8 +16,8 @@ def export(
     source: Annotated[str, Argument(help="A Hugging Face id, a folder, or `starter`.")],
     out: Annotated[Path, Option(help="The repository. Its other exports are kept.")],
     name: Annotated[str | None, Option(help="Default: the last part of SOURCE.")] = None,
-    runtime: Annotated[str, Option(help="auto or onnxruntime.")] = "auto",
-    precision: Annotated[str, Option(help="auto, fp32 or int8.")] = "auto",
+    runtime: Annotated[str, Option(help="auto, onnxruntime, torch or tensorrt.")] = "auto",
+    precision: Annotated[str, Option(help="auto, fp32, fp16, bf16 or int8.")] = "auto",
     pooling: Annotated[str, Option(help="For embed: cls, last, mean or all.")] = "last",
     skip_verify: Annotated[bool, Option("--skip-verify", help="Skip the fidelity gate.")] = False,
     settings: Set = None,
@@ -83,11 +83,15 @@ def bridge(
 
 
 def _print_report(manifest: Manifest) -> None:
+    from triptych_backend.runtime.device.hardware import gpu_name
+
     print(f"{manifest.name} on {manifest.runtime}")
     for graph, precision in manifest.precisions.items():
         print(f"  {graph}: {precision}")
     for one in manifest.fidelity:
         verdict = "pass" if one.passed else "FAIL"
         print(f"  {verdict}  {one.name:<48}{one.value:>10.4g}  ({one.bound} {one.limit:g})")
+    if manifest.fidelity and manifest.runtime == "tensorrt" and not gpu_name():
+        print("  With no GPU here, these are the engines' ONNX files, run on the CPU.")
     if not manifest.fidelity:
         print("  The fidelity gate was skipped.")

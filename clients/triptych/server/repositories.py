@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from triptych_contract.errors import TriptychError
+from triptych_contract.folders import cache_folder
 from triptych_contract.manifest import default_name, exports_in, read_manifest
 from triptych_export import STARTER, STARTER_FOLDER
 from triptych_export.staging import finish_interrupted_export
@@ -30,9 +31,7 @@ def resolve(arguments: Sequence[str]) -> dict[Path, list[str]]:
 
 def cached_export(source: str) -> Path:
     """A repository in the cache that holds this source at the default precision."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = Path(os.environ.get("TRIPTYCH_CACHE") or home / "triptych")
-    repository = cache / f"{default_name(source)}-{_fingerprint(source)}"
+    repository = cache_folder() / f"{default_name(source)}-{_fingerprint(source)}"
     finish_interrupted_export(repository)
     if not exports_in(repository):
         run_export(source, repository)
@@ -74,9 +73,21 @@ def _repository(argument: str) -> Path:
     return cached_export(argument)
 
 
+def _gpu_facts() -> list[object]:
+    """Found without torch, which would stay in the server's memory."""
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        names = subprocess.run(query, capture_output=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    packages = {(one.name or "", one.version) for one in importlib.metadata.distributions()}
+    return [names, visible, sorted(p for p in packages if p[0].startswith(("tensorrt", "torch")))]
+
+
 def _fingerprint(source: str) -> str:
-    """Changes with the release, and with any file of a local source."""
-    facts: list[object] = [importlib.metadata.version("triptych")]
+    """Changes with the release, the GPU, TensorRT's build, and any file of a local source."""
+    facts: list[object] = [importlib.metadata.version("triptych"), *_gpu_facts()]
     folder = Path(source).expanduser()
     if source == STARTER:
         facts.append((STARTER_FOLDER / "bridge.json").read_bytes())

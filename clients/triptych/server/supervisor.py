@@ -8,6 +8,7 @@ from triptych.server.ports import Ports
 from triptych.server.process import TritonServer
 from triptych.server.repositories import resolve
 from triptych_contract.errors import TriptychError
+from triptych_contract.manifest import read_manifest
 from triptych_export.progress import say
 
 _MAX_RESTARTS = 5
@@ -18,7 +19,11 @@ def serve(arguments: Sequence[str], ports: Ports, settings: Mapping[str, int]) -
     """Runs until an exception, such as the one that a signal raises, takes Triton down."""
     ports.check_free()
     repositories = resolve(arguments)
-    names = ", ".join(name for some in repositories.values() for name in some)
+    names = ", ".join(
+        f"{name} ({read_manifest(repository, name).runtime})"
+        for repository, some in repositories.items()
+        for name in some
+    )
     if not ports.is_loopback:
         say(
             f"Warning: anyone who can reach {ports.host} can use these models. Triton has no login."

@@ -5,31 +5,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from triptych_backend.arrays import Floats
 from triptych_backend.media.images import to_pixel_values
-from triptych_backend.runtime.loading import load_decoder, load_graph
-from triptych_backend.runtime.protocol import Decoder, Segment
+from triptych_contract import layout
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Manifest, Measurement
-from triptych_contract.settings import Settings
 from triptych_export import samples
 from triptych_export.gate import compare, reference
+from triptych_export.gate.running import LanguageRunner, image_graphs
 from triptych_export.progress import say, track
 from triptych_export.samples import drawings
 from triptych_export.sources import Source
 
 MAX_TOKENS = 2048
-VISION_GRAPHS = ("vision_tower", "qformer", "projection")
 _WINDOW = 512
-_DECODED_ROWS = 8
 _GREEDY_TOKENS = 24
-_SETTINGS = Settings(max_batch_sequences=1)
 
 
 def token_windows(source: Source, text: str) -> list[list[int]]:
@@ -52,28 +46,32 @@ class Gate:
     ) -> None:
         self._source = source
         self._windows = token_windows(source, samples.prose() if text is None else text)
+        self._after_image = [source.language_model.bos_id or 0, *self._windows[0][:4]]
         self._images = list(images) or [draw() for draw in drawings.JUDGED]
         self._image_rows: dict[object, list[Tensor]] = {}
 
     @torch.no_grad()
     def language(self, repository: Path, manifest: Manifest) -> list[Measurement]:
         exact = manifest.precisions["language_model"] == "fp32"
-        decoder = load_decoder(repository, manifest, _SETTINGS)
+        # First, so that the vision graphs have left the device when the cache is made.
+        image_rows = self._our_image_rows(repository, manifest) if self._source.bridge else []
+        runner = LanguageRunner(repository, manifest)
         next_tokens, hidden = compare.NextTokens(), []
         cases = list(zip(self._windows, self._their_hidden, strict=True))
         for ids, theirs in track(cases, "Comparing the language model with transformers"):
-            ours, logits = _read(decoder, decoder.embed(ids))
+            ours, logits = runner.read(ids)
             next_tokens.add(logits[:-1], self._model.lm_head(theirs[:-1]), ids[1:])
             hidden.append(ours)
         found = next_tokens.measurements(exact)
         found.append(compare.relative_error("hidden states", hidden, self._their_hidden, exact))
         units = [[normalize(rows) for rows in side] for side in (hidden, self._their_hidden)]
         found.append(compare.relative_error("embeddings", units[0], units[1], exact))
+        if manifest.runtime != "onnxruntime":
+            found.append(self._in_a_batch(runner, exact))
         if exact:
-            found.append(self._greedy_text(decoder, manifest.language.context_tokens))
-        if self._source.bridge:
-            prompts = self._with_text(self._our_image_rows(repository, manifest))
-            after = [_read(decoder, prompt.numpy())[0] for prompt in prompts]
+            found.append(self._greedy_text(runner, manifest.language.context_tokens))
+        if image_rows:
+            after = [runner.read(self._after_image, rows.numpy())[0] for rows in image_rows]
             exact = exact and _exact_vision(manifest)
             found.append(
                 compare.relative_error(
@@ -96,9 +94,13 @@ class Gate:
 
     def _our_image_rows(self, repository: Path, manifest: Manifest) -> list[Tensor]:
         assert manifest.vision
-        key = (repository, *(manifest.precisions[graph] for graph in VISION_GRAPHS))
+        key = (
+            manifest.runtime,
+            repository,
+            *(manifest.precisions[graph] for graph in layout.IMAGE_GRAPH_TENSORS),
+        )
         if key not in self._image_rows:
-            graphs = [load_graph(repository, manifest, graph, _SETTINGS) for graph in VISION_GRAPHS]
+            graphs = image_graphs(repository, manifest)
             rows = []
             for image in track(self._images, "Comparing the image rows with transformers"):
                 batch = to_pixel_values(image, manifest.vision.pixels)[None]
@@ -108,20 +110,23 @@ class Gate:
             self._image_rows = {key: rows}
         return self._image_rows[key]
 
-    def _with_text(self, image_rows: list[Tensor]) -> list[Tensor]:
-        ids = [self._source.language_model.bos_id or 0, *self._windows[0][:4]]
-        text = self._model.transformer.wte(torch.tensor(ids))
-        return [torch.cat([rows, text]) for rows in image_rows]
+    def _in_a_batch(self, runner: LanguageRunner, exact: bool) -> Measurement:
+        """A device has other kernels, and an engine other profiles, for several sequences."""
+        cases = [(n % len(self._windows), 11 + 3 * (n % 7)) for n in range(runner.num_slots)]
+        ours = runner.read_together([self._windows[window][:count] for window, count in cases])
+        theirs = [self._their_hidden[window][:count] for window, count in cases]
+        return compare.relative_error("hidden states in a batch", ours, theirs, exact)
 
     def _their_states(self, image_rows: list[Tensor]) -> list[Tensor]:
-        batches = torch.stack(self._with_text(image_rows)).split(32)
         body = self._model.transformer
+        text = body.wte(torch.tensor(self._after_image))
+        batches = torch.stack([torch.cat([rows, text]) for rows in image_rows]).split(32)
         return [one for batch in batches for one in body(inputs_embeds=batch).last_hidden_state]
 
-    def _greedy_text(self, decoder: Decoder, context_tokens: int) -> Measurement:
+    def _greedy_text(self, runner: LanguageRunner, context_tokens: int) -> Measurement:
         prompts = [ids[: min(16, context_tokens // 2)] for ids in self._windows[:2]]
         count = min(_GREEDY_TOKENS, context_tokens // 2)
-        ours = [_greedy(decoder, prompt, count) for prompt in prompts]
+        ours = [runner.greedy(prompt, count) for prompt in prompts]
         return compare.same_text(ours, list(map(self._their_choices, prompts, ours)))
 
     def _their_choices(self, prompt: list[int], tokens: list[int]) -> list[int]:
@@ -159,26 +164,4 @@ class Gate:
 
 
 def _exact_vision(manifest: Manifest) -> bool:
-    return all(manifest.precisions[graph] == "fp32" for graph in VISION_GRAPHS)
-
-
-def _read(decoder: Decoder, embeds: Floats) -> tuple[Tensor, Tensor]:
-    """Hidden states and logits, as the server would get them: in chunks, then row by row."""
-    tail = max(1, len(embeds) - _DECODED_ROWS)
-    starts = [*range(0, tail, _SETTINGS.max_batch_tokens), *range(tail, len(embeds))]
-    outputs = [
-        decoder.run([Segment(0, start, embeds[start:end], end - start)])[0]
-        for start, end in zip(starts, [*starts[1:], len(embeds)], strict=True)
-    ]
-    hidden = np.concatenate([output.hidden for output in outputs])
-    logits = np.concatenate([output.logits for output in outputs])
-    return torch.from_numpy(hidden), torch.from_numpy(logits)
-
-
-def _greedy(decoder: Decoder, prompt: list[int], count: int) -> list[int]:
-    ids, num_cached = list(prompt), 0
-    for _ in range(count):
-        (output,) = decoder.run([Segment(0, num_cached, decoder.embed(ids[num_cached:]), 1)])
-        num_cached = len(ids)
-        ids.append(int(output.logits[0].argmax()))
-    return ids[len(prompt) :]
+    return all(manifest.precisions[graph] == "fp32" for graph in layout.IMAGE_GRAPH_TENSORS)

@@ -13,30 +13,32 @@ _SMALLEST_BLOCK = 16
 
 @dataclass(frozen=True)
 class Int8:
-    """Weights, and at run time each row of activations, get one scale per `block` channels.
+    """Weights, and on the CPU each row of activations, get one scale per `block` channels.
 
     Scales never span rows, so a request's answer does not depend on its neighbours in a batch.
+    With no `block`, only weights are int8, with one scale for each output.
     """
 
     sizes: ChannelSizes
-    block: int
-    # Modules that get the smallest blocks, and modules that stay in fp32.
+    block: int | None
+    # Modules that get the smallest blocks, and modules that stay in floats.
     fine: tuple[str, ...] = ()
     wide: tuple[str, ...] = ()
 
-    @property
-    def label(self) -> str:
-        parts = [f"int8 in groups of {self.block}"]
+    def label(self, floats: str) -> str:
+        parts = [f"int8 in groups of {self.block}" if self.block else f"int8 weights in {floats}"]
         if self.fine:
             parts.append(f"of {_SMALLEST_BLOCK} in {', '.join(self.fine)}")
         if self.wide:
-            parts.append(f"fp32 in {', '.join(self.wide)}")
+            parts.append(f"{floats} in {', '.join(self.wide)}")
         return "; ".join(parts)
 
     def block_for(self, layer: str, channels: int) -> int | None:
-        """None where the layer stays in fp32."""
+        """None where the layer stays in floats."""
         if _within(layer, self.wide):
             return None
+        if not self.block:
+            return channels
         if _within(layer, self.fine):
             return _SMALLEST_BLOCK
         return min(self.block, max(_SMALLEST_BLOCK, 1 << (channels - 1).bit_length()))

@@ -1,6 +1,6 @@
 """Writing an ONNX graph whose weights go straight to a file beside it, so no size is too large."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -8,18 +8,25 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import onnx
+import torch
 from onnx import helper, numpy_helper
+from torch import Tensor
 
-MICROSOFT = "com.microsoft"
-_OPSETS = {"": 21, MICROSOFT: 1}
-_IR_VERSION = 10
+ONNX_TYPES: dict[torch.dtype, int] = {
+    torch.float32: onnx.TensorProto.FLOAT,
+    torch.float16: onnx.TensorProto.FLOAT16,
+    torch.bfloat16: onnx.TensorProto.BFLOAT16,
+    torch.int8: onnx.TensorProto.INT8,
+    torch.uint8: onnx.TensorProto.UINT8,
+}
 _ALIGNMENT = 4096  # Lets a runtime map a weight instead of copying it.
 
 Shape = Sequence[int | str]
 
 
 class GraphWriter:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, opsets: Mapping[str, int]) -> None:
+        self._opsets = opsets
         self._path = path
         self._data_path = path.with_name(f"{path.name}.data")
         self._data = self._data_path.open("wb")
@@ -33,9 +40,10 @@ class GraphWriter:
     ) -> None:
         self._data.close()
         if kind is None:
-            opsets = [helper.make_opsetid(*opset) for opset in _OPSETS.items()]
+            opsets = [helper.make_opsetid(*opset) for opset in self._opsets.items()]
+            version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
             model = helper.make_model(
-                self._graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="triptych"
+                self._graph, opset_imports=opsets, ir_version=version, producer_name="triptych"
             )
             self._path.write_bytes(model.SerializeToString())
 
@@ -45,35 +53,44 @@ class GraphWriter:
             self._graph.input.append(_value_info(name, dtype, shape))
         return name
 
-    def output(self, name: str, shape: Shape, value: str | None = None) -> str:
-        """Declare a float output, renaming `value` to it if given."""
+    def output(
+        self, name: str, shape: Shape, value: str | None = None, dtype: npt.DTypeLike = np.float32
+    ) -> str:
+        """Declare an output, renaming `value` to it if given."""
         for node in self._graph.node:
             for names in (node.input, node.output):
                 names[:] = [name if old == value else old for old in names]
-        self._graph.output.append(_value_info(name, np.float32, shape))
+        self._graph.output.append(_value_info(name, dtype, shape))
         return name
 
     def constant(self, *values: int) -> str:
+        return self._inline(np.array(values, np.int64))
+
+    def scalar(self, value: float) -> str:
+        return self._inline(np.array(value, np.float32))
+
+    def _inline(self, array: npt.NDArray[Any]) -> str:
         name = f"constant.{len(self._graph.initializer)}"
-        self._graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), name))
+        self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
-    def weight(self, name: str, array: npt.NDArray[Any]) -> str:
+    def weight(self, name: str, value: Tensor) -> str:
+        array = value.contiguous().view(-1).view(torch.uint8).numpy()
         self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
         place = {
             "location": self._data_path.name,
             "offset": self._data.tell(),
             "length": array.nbytes,
         }
-        self._data.write(np.ascontiguousarray(array).data)
+        self._data.write(array.data)
         tensor = self._graph.initializer.add(
             name=name,
-            dims=array.shape,
-            data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+            dims=value.shape,
+            data_type=ONNX_TYPES[value.dtype],
             data_location=onnx.TensorProto.EXTERNAL,
         )
-        for key, value in place.items():
-            tensor.external_data.add(key=key, value=str(value))
+        for key, entry in place.items():
+            tensor.external_data.add(key=key, value=str(entry))
         return name
 
     def node(

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from triptych_backend.engine.job import Job
 from triptych_backend.engine.scheduler import Entry, Scheduler
 from triptych_backend.runtime.protocol import Decoder, Segment, SegmentOutput
@@ -50,8 +48,8 @@ class Engine:
             for entry in plan:
                 self._end(entry, InternalError(f"the language model failed: {error}"))
             return
-        for entry, output in zip(plan, outputs, strict=True):
-            self._record(entry, output)
+        for (entry, count), output in zip(plan.items(), outputs, strict=True):
+            self._record(entry, count, output)
 
     def fail_all(self, error: RequestError) -> None:
         for entry in [*self.scheduler.running, *self.scheduler.waiting]:
@@ -59,13 +57,11 @@ class Engine:
 
     def _segment(self, entry: JobEntry, count: int) -> Segment:
         assert entry.slot is not None
-        job, start, end = entry.owner, entry.num_cached, entry.num_cached + count
-        embeds = job.embeds(self.decoder, start, end)
-        return Segment(entry.slot, start, embeds, job.num_logits(start, end))
+        return entry.owner.segment(entry.slot, entry.num_cached, entry.num_cached + count)
 
-    def _record(self, entry: JobEntry, output: SegmentOutput) -> None:
-        entry.num_cached += len(output.hidden)
-        if not np.isfinite(output.hidden).all():
+    def _record(self, entry: JobEntry, count: int, output: SegmentOutput) -> None:
+        entry.num_cached += count
+        if not output.finite:
             self._end(entry, InternalError("the language model gave NaN or infinity"))
             return
         try:

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
-from triptych_backend.arrays import Floats
 from triptych_backend.engine.job import Job, Listener, Prompt
 from triptych_backend.engine.sampling import Sampler, Sampling, TokenScore, score
 from triptych_backend.engine.text import Detokenizer, StopScanner
-from triptych_backend.runtime.protocol import SegmentOutput
+from triptych_backend.runtime.protocol import Segment, SegmentOutput
 
 
 @dataclass(frozen=True)
@@ -58,41 +57,50 @@ class GenerationJob(Job[Piece]):
     ) -> None:
         super().__init__(prompt, options.max_tokens, listener)
         self._options = options
+        self._num_prompt = len(prompt)
         self._sampler = Sampler(options.sampling, prompt.ids)
         self._detokenizer = Detokenizer(tokenizer)
         self._stops = StopScanner(options.stop_words)
         self._piece = Piece()
 
-    def num_logits(self, start: int, end: int) -> int:
-        first = len(self.prompt) - 1
-        if self._options.prompt_logprobs:
-            first = min(first, self.prompt.num_image_rows)
-        return max(0, end - max(start, first))
+    def segment(self, slot: int, start: int, end: int) -> Segment:
+        segment, options = super().segment(slot, start, end), self._options
+        if options.prompt_logprobs and start < self._num_prompt:
+            segment.num_logits = max(0, end - max(start, self.prompt.num_image_rows))
+        if end >= self._num_prompt and options.max_tokens:
+            may_stop = end - self._num_prompt >= options.min_tokens
+            segment.pick = self._sampler.next_pick(() if may_stop else options.eos_ids)
+            if options.logprobs:
+                segment.num_logits = segment.num_logits or 1
+        return segment
 
     def advance(self, end: int, output: SegmentOutput) -> bool:
         options, piece = self._options, self._piece
-        for position, logits in enumerate(output.logits, end - len(output.logits)):
-            if position + 1 < len(self.prompt):
-                following = self.ids[position + 1 - self.prompt.num_image_rows]
-                piece.prompt_scores.append(score(logits, following, options.top_logprobs))
-        if end < len(self.prompt):
+        if output.logits is not None:
+            for position, logits in enumerate(output.logits, end - len(output.logits)):
+                if position + 1 < self._num_prompt:
+                    following = self.ids[position + 1 - self.prompt.num_image_rows]
+                    piece.prompt_scores.append(score(logits, following, options.top_logprobs))
+        if end < self._num_prompt:
             return False
-        piece.finish_reason = self._write(output.logits[-1]) if options.max_tokens else "length"
+        piece.finish_reason = self._write(output) if options.max_tokens else "length"
         if piece.finish_reason or options.stream:
             self._piece = Piece()
             self.listener.put(piece)
         return bool(piece.finish_reason)
 
-    def _write(self, logits: Floats) -> str:
+    def _write(self, output: SegmentOutput) -> str:
         """Add one token to the piece, and return the reason to finish, if there is one."""
-        options, piece = self._options, self._piece
+        options, piece, token = self._options, self._piece, output.token
+        assert token is not None
         piece.num_output_tokens = len(self.ids) - len(self.prompt.ids) + 1
         may_stop = piece.num_output_tokens > options.min_tokens
-        token = self._sampler.pick(logits, () if may_stop else options.eos_ids)
+        self._sampler.record(token)
         self.ids.append(token)
         piece.token_ids.append(token)
         if options.logprobs:
-            piece.scores.append(score(logits, token, options.top_logprobs))
+            assert output.logits is not None
+            piece.scores.append(score(output.logits[-1], token, options.top_logprobs))
 
         ended = token in options.eos_ids
         last = ended or piece.num_output_tokens == options.max_tokens

@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from triptych_backend.arrays import Floats
-from triptych_backend.runtime.protocol import Decoder, SegmentOutput
+from triptych_backend.runtime.protocol import Segment, SegmentOutput
 from triptych_contract.errors import RequestError
 
 Result = TypeVar("Result", contravariant=True)
@@ -45,16 +45,12 @@ class Job(ABC, Generic[Result]):
         self.listener = listener
         self.ids = list(prompt.ids)
 
-    def embeds(self, decoder: Decoder, start: int, end: int) -> Floats:
-        skip = self.prompt.num_image_rows
-        text = decoder.embed(self.ids[max(0, start - skip) : max(0, end - skip)])
-        if self.prompt.image_rows is None or start >= skip:
-            return text
-        return np.concatenate([self.prompt.image_rows[start:end], text])
-
-    @abstractmethod
-    def num_logits(self, start: int, end: int) -> int:
-        """How many of these rows, counted from the last, need logits."""
+    def segment(self, slot: int, start: int, end: int) -> Segment:
+        """These rows. A subclass adds what it wants back from them."""
+        skip, rows = self.prompt.num_image_rows, self.prompt.image_rows
+        if rows is None or start >= skip:
+            return Segment(slot, start, self.ids[start - skip : end - skip])
+        return Segment(slot, start, self.ids[: max(0, end - skip)], rows[start:end])
 
     @abstractmethod
     def advance(self, end: int, output: SegmentOutput) -> bool:
@@ -68,10 +64,13 @@ class HiddenStateJob(Job[Floats]):
         super().__init__(prompt, 0, listener)
         self._chunks: list[Floats] = []
 
-    def num_logits(self, start: int, end: int) -> int:
-        return 0
+    def segment(self, slot: int, start: int, end: int) -> Segment:
+        segment = super().segment(slot, start, end)
+        segment.keep_hidden = True
+        return segment
 
     def advance(self, end: int, output: SegmentOutput) -> bool:
+        assert output.hidden is not None
         self._chunks.append(output.hidden)
         if done := end == len(self.prompt):
             self.listener.put(np.concatenate(self._chunks))

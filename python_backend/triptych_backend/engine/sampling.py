@@ -1,5 +1,7 @@
-"""From logits to the next token, and to log-probabilities."""
+"""A request's sampling state, and log-probabilities."""
 
+import math
+import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,8 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from triptych_backend.arrays import Floats
-
-_LARGEST = 1e30
+from triptych_backend.runtime.protocol import GREEDY, Pick
 
 
 @dataclass(frozen=True)
@@ -45,48 +46,33 @@ class Sampler:
 
     def __init__(self, options: Sampling, prompt_ids: Sequence[int]) -> None:
         self._options = options
-        self._random = np.random.default_rng(options.seed) if options.temperature else None
-        self._seen = set(prompt_ids)
-        self._generated: Counter[int] = Counter()
-
-    def pick(self, logits: Floats, banned: Sequence[int] = ()) -> int:
-        logits = self._penalised(logits, banned)
-        token = self._draw(logits, self._random) if self._random else int(logits.argmax())
-        self._seen.add(token)
-        self._generated[token] += 1
-        return token
-
-    def _penalised(self, logits: Floats, banned: Sequence[int]) -> Floats:
-        options = self._options
+        self._random = random.Random(options.seed) if options.temperature else None
+        # transformers' rule looks at the prompt and the output; OpenAI's two, at the output alone.
+        self._repeated = set(prompt_ids) if options.repetition_penalty != 1 else None
         counted = options.frequency_penalty or options.presence_penalty
-        if not (banned or counted or options.repetition_penalty != 1):
-            return logits
-        logits = logits.copy()
-        if options.repetition_penalty != 1:
-            # transformers' rule, over the prompt and the output.
-            ids, factor = list(self._seen), options.repetition_penalty
-            old = logits[ids].astype(np.float64)
-            logits[ids] = np.where(old < 0, old * factor, old / factor).clip(-_LARGEST, _LARGEST)
-        if counted:
-            # OpenAI's rule, over the output alone.
-            counts = np.array(list(self._generated.values()), np.float32)
-            penalty = counts * options.frequency_penalty + options.presence_penalty
-            logits[list(self._generated)] -= penalty
-        logits[list(banned)] = -np.inf
-        return logits
+        self._counts: Counter[int] | None = Counter() if counted else None
+        self._plain = self._random is None and self._repeated is None and self._counts is None
 
-    def _draw(self, logits: Floats, random: np.random.Generator) -> int:
+    def next_pick(self, banned: Sequence[int] = ()) -> Pick:
+        if self._plain and not banned:
+            return GREEDY
         options = self._options
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits.max()) / np.float32(options.temperature))
-        if 0 < options.top_k < len(logits):
-            weights[logits < np.partition(logits, -options.top_k)[-options.top_k]] = 0
-        if options.top_p < 1:
-            falling = np.sort(weights[weights > 0])[::-1]
-            mass = falling.cumsum(dtype=np.float64)
-            weights[weights < falling[np.searchsorted(mass, options.top_p * mass[-1])]] = 0
-        # An exponential race, with a draw for every token. Walking the cumulative distribution
-        # would be cheaper, but the last-bit differences between batch shapes move its boundaries
-        # across whole rare tokens; here they matter only in a dead heat.
-        times = random.standard_exponential(len(weights), np.float32)
-        return int((weights / np.maximum(times, np.float32(1e-30))).argmax())
+        lowered = {
+            token: count * options.frequency_penalty + options.presence_penalty
+            for token, count in (self._counts or {}).items()
+        }
+        return Pick(
+            options.temperature,
+            options.top_k,
+            options.top_p,
+            self._random.getrandbits(64) if self._random else 0,
+            options.repetition_penalty,
+            list(self._repeated or ()),
+            lowered | dict.fromkeys(banned, math.inf),
+        )
+
+    def record(self, token: int) -> None:
+        if self._repeated is not None:
+            self._repeated.add(token)
+        if self._counts is not None:
+            self._counts[token] += 1

@@ -1,27 +1,41 @@
-"""Opening an export's graphs in the runtime that its manifest names."""
+"""Opening an export's graphs in the runtime that its manifest names.
+
+The device runtimes are imported only when they are used, since they bring torch.
+"""
 
 from pathlib import Path
 
 from triptych_backend.runtime.onnx_decoder import OnnxDecoder
 from triptych_backend.runtime.onnx_graph import OnnxGraph
 from triptych_backend.runtime.protocol import Decoder, Graph
+from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.layout import graph_path
-from triptych_contract.manifest import Manifest
+from triptych_contract.manifest import RUNTIMES, Manifest
 from triptych_contract.settings import Settings
 
 
 def load_decoder(repository: Path, manifest: Manifest, settings: Settings) -> Decoder:
-    return OnnxDecoder(_path(repository, manifest, "language_model"), manifest.language, settings)
+    if _on_device(manifest, "language_model"):
+        from triptych_backend.runtime.device import loading
+
+        return loading.load_decoder(repository, manifest, settings)
+    path = layout.graph_path(repository, manifest.name, "language_model")
+    return OnnxDecoder(path, manifest.language, settings)
 
 
-def load_graph(repository: Path, manifest: Manifest, graph: str, settings: Settings) -> Graph:
-    return OnnxGraph(_path(repository, manifest, graph), settings.threads)
+def load_stage_graphs(repository: Path, manifest: Manifest, role: str, settings: Settings) -> Graph:
+    graphs = layout.graphs_in(role)
+    if _on_device(manifest, graphs[0]):
+        from triptych_backend.runtime.device import loading
+
+        return loading.load_graphs(repository, manifest, role, settings)
+    paths = [layout.graph_path(repository, manifest.name, graph) for graph in graphs]
+    return OnnxGraph(paths, settings.threads)
 
 
-def _path(repository: Path, manifest: Manifest, graph: str) -> Path:
-    if manifest.runtime != "onnxruntime":
+def _on_device(manifest: Manifest, graph: str) -> bool:
+    if manifest.runtime not in RUNTIMES:
         raise TriptychError(
             f"{manifest.name} needs the runtime {quote(manifest.runtime)}; upgrade Triptych"
         )
-    return graph_path(repository, manifest.name, graph)
+    return layout.runtime_of(manifest, graph) != "onnxruntime"

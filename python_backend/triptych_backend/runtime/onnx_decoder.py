@@ -15,6 +15,7 @@ import numpy as np
 from triptych_backend.arrays import Floats
 from triptych_backend.runtime.kv_cache import KvCache
 from triptych_backend.runtime.onnx_graph import open_session
+from triptych_backend.runtime.picking import pick_token
 from triptych_backend.runtime.protocol import Segment, SegmentOutput
 from triptych_contract.layout import TOKEN_EMBEDDINGS_FILE
 from triptych_contract.manifest import LanguageSpec
@@ -27,8 +28,8 @@ _CELLS_PER_RUN = 192
 def group_into_runs(segments: Sequence[Segment]) -> list[list[Segment]]:
     """Share a run where padding the grid costs less than another pass over the weights."""
     runs: list[list[Segment]] = []
-    for segment in sorted(segments, key=lambda one: (-len(one.embeds), one.slot)):
-        alone = _CELLS_PER_RUN + len(segment.embeds)
+    for segment in sorted(segments, key=lambda one: (-len(one), one.slot)):
+        alone = _CELLS_PER_RUN + len(segment)
         growth = [_cells([*run, segment]) - _cells(run) for run in runs]
         if growth and min(growth) <= alone:
             runs[growth.index(min(growth))].append(segment)
@@ -39,7 +40,7 @@ def group_into_runs(segments: Sequence[Segment]) -> list[list[Segment]]:
 
 def _cells(run: Sequence[Segment]) -> int:
     slots = [segment.slot for segment in run]
-    return (max(slots) - min(slots) + 1) * len(run[0].embeds)
+    return (max(slots) - min(slots) + 1) * len(run[0])
 
 
 class OnnxDecoder:
@@ -54,15 +55,11 @@ class OnnxDecoder:
         self._cache = KvCache(spec, settings.max_batch_sequences, capacity)
         self._binding = lru_cache(maxsize=64)(self._bind_cache)
 
-    def embed(self, ids: Sequence[int]) -> Floats:
-        rows: Floats = self._table.take(ids, axis=0)
-        return rows
-
     def release(self, slot: int) -> None:
         self._cache.release(slot)
 
     def run(self, segments: Sequence[Segment]) -> list[SegmentOutput]:
-        decoding = all(len(segment.embeds) == 1 for segment in segments)
+        decoding = all(len(segment) == 1 for segment in segments)
         by_slot: dict[int, SegmentOutput] = {}
         for run in [list(segments)] if decoding else group_into_runs(segments):
             by_slot.update(zip([one.slot for one in run], self._forward(run), strict=True))
@@ -71,8 +68,8 @@ class OnnxDecoder:
     def _forward(self, run: Sequence[Segment]) -> list[SegmentOutput]:
         slots = np.array([segment.slot for segment in run])
         starts = np.array([segment.start for segment in run])
-        counts = np.array([len(segment.embeds) for segment in run])
-        wanted = np.array([segment.num_logits for segment in run])
+        counts = np.array([len(segment) for segment in run])
+        wanted = np.array([max(segment.num_logits, segment.pick is not None) for segment in run])
         first_slot, lines = int(slots.min()), int(slots.max() - slots.min() + 1)
         line = slots - first_slot
         row_ends, logit_ends = counts.cumsum(), wanted.cumsum()
@@ -87,7 +84,7 @@ class OnnxDecoder:
         new_rows[line] = counts
         last_positions[line] = starts + counts - 1
         feeds = {
-            "embeds": np.concatenate([segment.embeds for segment in run]),
+            "embeds": np.concatenate([self._embeds(segment) for segment in run]),
             "positions": starts.repeat(counts) + row_columns,
             "logit_rows": rows[row_columns >= (counts - wanted).repeat(counts)],
             "cell_rows": cell_rows,
@@ -105,18 +102,18 @@ class OnnxDecoder:
         binding.bind_output("hidden", *_in_place(hidden))
         binding.bind_output("logits", *_in_place(logits))
         for segment in run:
-            self._cache.lengths[segment.slot] = segment.start + len(segment.embeds)
+            self._cache.lengths[segment.slot] = segment.start + len(segment)
         self._session.run_with_iobinding(binding)
         return [
-            SegmentOutput(hidden[row_end - count : row_end], logits[logit_end - n : logit_end])
-            for row_end, count, logit_end, n in zip(
-                row_ends.tolist(),
-                counts.tolist(),
-                logit_ends.tolist(),
-                wanted.tolist(),
-                strict=True,
+            _output(segment, hidden[row_end - len(segment) : row_end], logits[:logit_end])
+            for segment, row_end, logit_end in zip(
+                run, row_ends.tolist(), logit_ends.tolist(), strict=True
             )
         ]
+
+    def _embeds(self, segment: Segment) -> Floats:
+        text: Floats = self._table.take(segment.ids, axis=0)
+        return text if segment.image_rows is None else np.concatenate([segment.image_rows, text])
 
     def _bind_cache(self, first_slot: int, lines: int) -> Any:
         binding = self._session.io_binding()
@@ -125,6 +122,18 @@ class OnnxDecoder:
             binding.bind_input(f"cache.{index}", *window)
             binding.bind_output(f"updated_cache.{index}", *window)
         return binding
+
+
+def _output(segment: Segment, hidden: Floats, logits: Floats) -> SegmentOutput:
+    """`logits` ends with this segment's rows."""
+    if not np.isfinite(hidden).all():
+        return SegmentOutput(finite=False)
+    return SegmentOutput(
+        True,
+        pick_token(logits[-1], segment.pick) if segment.pick else None,
+        hidden if segment.keep_hidden else None,
+        logits[-segment.num_logits :] if segment.num_logits else None,
+    )
 
 
 def _in_place(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:

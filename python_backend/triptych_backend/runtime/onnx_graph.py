@@ -1,5 +1,6 @@
 """ONNX Runtime sessions, set up to share a machine with other stages."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,11 @@ def open_session(path: Path, threads: int) -> Any:
 
 
 class OnnxGraph:
-    def __init__(self, path: Path, threads: int) -> None:
-        self._session = open_session(path, threads)
-        self._input = self._session.get_inputs()[0].name
+    def __init__(self, paths: Sequence[Path], threads: int) -> None:
+        sessions = [open_session(path, threads) for path in paths]
+        self._sessions = [(session, session.get_inputs()[0].name) for session in sessions]
 
     def __call__(self, batch: Floats) -> Floats:
-        output: Floats = self._session.run(None, {self._input: batch})[0]
-        return output
+        for session, name in self._sessions:
+            batch = session.run(None, {name: batch})[0]
+        return batch

@@ -1,37 +1,63 @@
 """What the engine and the stages need from a runtime."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from triptych_backend.arrays import Floats
 
 
 @dataclass(frozen=True)
+class Pick:
+    """How to choose one token. The runtime does it, so that logits can stay on its device.
+
+    In order: the logits of `repeated` are worsened by the factor `repetition_penalty`, `lowered` is
+    subtracted, and a token is drawn. `key` is the 64 random bits that the draw depends on.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    key: int = 0
+    repetition_penalty: float = 1.0
+    repeated: Sequence[int] = ()
+    lowered: Mapping[int, float] = field(default_factory=dict)
+
+
+GREEDY = Pick()
+
+
+@dataclass(slots=True)
 class Segment:
     """The next rows of one sequence, whose first `start` rows are cached in `slot`.
 
-    embeds [rows, width]. Logits are computed for the last `num_logits` rows only.
+    The rows are `image_rows` [n, width], then `ids`. The rest says what to give back: the logits of
+    the last `num_logits` rows, every row's hidden state, and the token after the last row.
     """
 
     slot: int
     start: int
-    embeds: Floats
-    num_logits: int
+    ids: Sequence[int]
+    image_rows: Floats | None = None
+    num_logits: int = 0
+    keep_hidden: bool = False
+    pick: Pick | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids) if self.image_rows is None else len(self.image_rows) + len(self.ids)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class SegmentOutput:
-    """hidden [rows, width], logits [num_logits, vocab]."""
+    """hidden [rows, width], logits [num_logits, vocab]. None where it was not asked for."""
 
-    hidden: Floats
-    logits: Floats
+    finite: bool
+    token: int | None = None
+    hidden: Floats | None = None
+    logits: Floats | None = None
 
 
 class Decoder(Protocol):
-    def embed(self, ids: Sequence[int]) -> Floats:
-        """ids [n] -> [n, width]."""
-
     def run(self, segments: Sequence[Segment]) -> list[SegmentOutput]:
         """Advance these sequences, each in a slot of its own. Outputs keep their order."""
 
@@ -41,4 +67,4 @@ class Decoder(Protocol):
 
 class Graph(Protocol):
     def __call__(self, batch: Floats) -> Floats:
-        """Run a graph of one input and one output."""
+        """Run a graph of one input and one output, or several in a row."""

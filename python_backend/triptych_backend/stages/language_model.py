@@ -8,7 +8,7 @@ from triptych_backend.engine.generation import GenerationJob
 from triptych_backend.engine.job import HiddenStateJob, Prompt
 from triptych_backend.engine.thread import EngineThread
 from triptych_backend.runtime.loading import load_decoder
-from triptych_backend.runtime.protocol import Segment
+from triptych_backend.runtime.protocol import GREEDY, Segment
 from triptych_backend.stages.cancellation import CancelledTickets
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.generate_request import read_generation
@@ -32,7 +32,7 @@ class LanguageModelStage:
         self._tokenizer = context.load_tokenizer()
         self._prompts = Prompts(context, self._tokenizer)
         decoder = load_decoder(context.repository, context.manifest, context.settings)
-        decoder.run([Segment(0, 0, decoder.embed([0]), 1)])  # Warm before Triton says ready.
+        decoder.run([Segment(0, 0, [0], pick=GREEDY)])  # Warm before Triton says ready.
         decoder.release(0)
         self._engine = Engine(decoder, context.settings)
         self._engine_thread = EngineThread(self._engine)

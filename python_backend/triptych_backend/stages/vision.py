@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from triptych_backend.arrays import Floats, Tensors
-from triptych_backend.runtime.loading import load_graph
+from triptych_backend.arrays import Tensors
+from triptych_backend.runtime.loading import load_stage_graphs
 from triptych_backend.stages.context import Context
 from triptych_contract import layout
 from triptych_contract.errors import InternalError, RequestError
@@ -17,11 +17,9 @@ class GraphStage:
     def __init__(self, context: Context, role: str) -> None:
         stage = layout.stages(context.manifest)[role]
         (self._input,), (self._output,) = stage.inputs, stage.outputs
-        self._graphs = [
-            load_graph(context.repository, context.manifest, graph, context.settings)
-            for graph, home in layout.GRAPH_HOMES.items()
-            if home == role
-        ]
+        self._forward = load_stage_graphs(
+            context.repository, context.manifest, role, context.settings
+        )
         self._forward(np.zeros((1, *self._input.dims[1:]), np.float32))  # Warm before ready.
 
     def run(self, requests: Sequence[Tensors]) -> list[Tensors | RequestError]:
@@ -33,8 +31,3 @@ class GraphStage:
             else InternalError(f"{self._output.name} came out as NaN or infinity")
             for part in np.split(self._forward(np.concatenate(batches)), ends[:-1])
         ]
-
-    def _forward(self, batch: Floats) -> Floats:
-        for graph in self._graphs:
-            batch = graph(batch)
-        return batch

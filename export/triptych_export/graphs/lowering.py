@@ -1,0 +1,198 @@
+"""Turning a traced network into ONNX nodes: the part that is the same for every runtime."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, fx, nn
+
+from triptych_contract.errors import TriptychError
+from triptych_export.graphs.description import GraphSpec, Precision
+from triptych_export.graphs.int8 import balance
+from triptych_export.graphs.tracing import trace
+from triptych_export.graphs.writer import GraphWriter
+from triptych_export.progress import track
+from triptych_models import ops
+
+
+class Lowering(ABC):
+    """One method for each leaf module. Each takes the node, the module and its inputs' names.
+
+    Between leaves, values are fp32 or whatever `wide` can make fp32.
+    """
+
+    opsets: ClassVar[Mapping[str, int]]
+
+    def __init__(self, spec: GraphSpec, writer: GraphWriter, precision: Precision) -> None:
+        self.network = spec.network
+        self.writer = writer
+        self.precision = precision
+        self.int8 = precision.int8
+        self.num_quantised = 0
+        # Norms whose output is already divided by these factors, for the layers that read it.
+        self.balanced: dict[fx.Node, Tensor] = {}
+        self.rules: dict[type[nn.Module], Callable[..., Any]] = {
+            nn.Embedding: self.embedding,
+            nn.LayerNorm: self.layer_norm,
+            nn.Linear: self.linear,
+            ops.Activation: self.activation,
+            ops.Attention: self.attention,
+            ops.CausalAttention: self.causal_attention,
+            ops.LearnedRows: self.learned_rows,
+            ops.OutputHead: self.output_head,
+            ops.Patches: self.patches,
+        }
+
+    @classmethod
+    def write(cls, spec: GraphSpec, path: Path, precision: Precision) -> None:
+        nodes = list(trace(spec.network.module).nodes)
+        values: dict[fx.Node, Any] = {}
+        with GraphWriter(path, cls.opsets) as writer:
+            self = cls(spec, writer, precision)
+            for node in track(nodes, f"Writing {path.name} ({precision.label})"):
+                args: Any = fx.map_arg(node.args, values.__getitem__)
+                if node.op == "placeholder":
+                    values[node] = writer.input(str(node.target), *spec.inputs[str(node.target)])
+                elif node.op == "call_module":
+                    leaf = self.leaf(node)
+                    values[node] = self.rules[type(leaf)](node, leaf, *args)
+                elif node.target is operator.add:
+                    values[node] = writer.node("Add", *map(self.wide, args))
+                elif node.op == "output":
+                    results = map(self.wide, args[0] if isinstance(args[0], tuple) else args)
+                    for (name, shape), value in zip(spec.outputs.items(), [*results], strict=True):
+                        writer.output(name, shape, value)
+                else:
+                    raise NotImplementedError(f"no lowering for {node.format_node()}")
+            self.finish()
+            if precision.int8 and not self.num_quantised:
+                raise TriptychError(f"int8 was asked for, but {path.stem} has no layer to quantise")
+
+    def wide(self, x: str) -> str:
+        return x
+
+    def finish(self) -> None:  # noqa: B027
+        """Declare the outputs that the module's own `forward` does not have."""
+
+    @abstractmethod
+    def product(
+        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None
+    ) -> str:
+        """x @ weight.T + bias; with a `block`, in int8."""
+
+    @abstractmethod
+    def activation(self, node: fx.Node, op: ops.Activation, x: str) -> str: ...
+
+    @abstractmethod
+    def attention(self, node: fx.Node, op: ops.Attention, q: str, k: str, v: str) -> str: ...
+
+    @abstractmethod
+    def causal_attention(self, node: fx.Node, op: ops.CausalAttention, qkv: str) -> str: ...
+
+    def leaf(self, node: fx.Node) -> nn.Module:
+        return self.network.module.get_submodule(str(node.target))
+
+    def read(self, node: fx.Node, parameter: str) -> Tensor:
+        return self.network.weight(f"{node.target}.{parameter}")
+
+    def put(self, node: fx.Node, name: str, tensor: Tensor | None = None) -> str:
+        """Store a tensor under the node's name; by default, its parameter of that name."""
+        tensor = self.read(node, name) if tensor is None else tensor
+        return self.writer.weight(f"{node.target}.{name}", tensor)
+
+    def block(self, node: fx.Node, weight: Tensor) -> int | None:
+        block = self.int8.block_for(str(node.target), weight.shape[1]) if self.int8 else None
+        self.num_quantised += bool(block)
+        return block
+
+    def embedding(self, node: fx.Node, _: nn.Embedding, ids: str) -> str:
+        return self.writer.node("Gather", self.put(node, "weight"), ids)
+
+    def layer_norm(self, node: fx.Node, norm: nn.LayerNorm, x: str) -> str:
+        scale, shift = self.read(node, "weight"), self.read(node, "bias")
+        readers = list(node.users)
+        if self.int8 and all(
+            one.op == "call_module" and isinstance(self.leaf(one), nn.Linear) for one in readers
+        ):
+            weights = torch.cat([self.read(one, "weight") for one in readers])
+            factors = self.balanced[node] = balance(
+                self.int8.sizes[str(readers[0].target)], weights
+            )
+            scale, shift = scale / factors, shift / factors
+        affine = self.put(node, "weight", scale), self.put(node, "bias", shift)
+        return self.normalise(x, norm, *affine)
+
+    def normalise(self, x: str, norm: nn.LayerNorm, *affine: str) -> str:
+        eps = float(norm.eps)
+        return self.writer.node("LayerNormalization", self.wide(x), *affine, epsilon=eps)
+
+    def linear(self, node: fx.Node, _: nn.Linear, x: str) -> str:
+        weight = self.read(node, "weight")
+        block = self.block(node, weight)
+        if (factors := self.balanced.get(node.all_input_nodes[0])) is not None:
+            weight = weight * factors
+        elif self.int8 and block:
+            factors = balance(self.int8.sizes[str(node.target)], weight)
+            x = self.writer.node("Mul", self.wide(x), self.put(node, "balance", 1 / factors))
+            weight = weight * factors
+        return self.product(node, x, weight, self.read(node, "bias"), block)
+
+    def output_head(
+        self, node: fx.Node, head: ops.OutputHead, x: str, logit_rows: str
+    ) -> tuple[str, str]:
+        add = self.writer.node
+        affine = self.put(node, "norm.weight"), self.put(node, "norm.bias")
+        hidden = self.normalise(x, head.norm, *affine)
+        chosen = self.take_rows(hidden, logit_rows)
+        weight = self.read(node, "vocab.weight")
+        if not (block := self.block(node, weight)) and self.precision.floats == "fp32":
+            return hidden, add("MatMul", chosen, self.put(node, "vocab.weight", weight.T))
+
+        # Plain rounding ruins GPT-2 here: its logits are small differences on top of a large part
+        # that all tokens share. So only the differences are rounded, with the norm's scale and
+        # shift folded in. The shared part is added back in fp32, because a repetition penalty
+        # multiplies the logit and so depends on it.
+        mean = weight.mean(0)
+        weight = weight - mean
+        bias = weight @ self.read(node, "norm.bias")
+        weight *= self.read(node, "norm.weight")
+        factors = torch.ones_like(mean)
+        if self.int8 and block:
+            factors = balance(self.int8.sizes[str(node.target)], weight)
+        scale = self.put(node, "balance", 1 / factors)
+        normal = self.normalise(self.take_rows(x, logit_rows), head.norm, scale)
+        differences = self.head_product(node, normal, weight.mul_(factors), bias, block)
+        shared = add("MatMul", chosen, self.put(node, "mean", mean[:, None]))
+        return hidden, add("Add", self.wide(differences), shared)
+
+    def take_rows(self, x: str, rows: str) -> str:
+        return self.writer.node("Gather", x, rows)
+
+    def head_product(
+        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None
+    ) -> str:
+        return self.product(node, x, weight, bias, block)
+
+    def learned_rows(self, node: fx.Node, _: ops.LearnedRows, like: str) -> str:
+        return self.for_each_item(self.put(node, "weight"), like)
+
+    def patches(self, node: fx.Node, op: ops.Patches, pixels: str) -> str:
+        add = self.writer.node
+        planes = self.convolve(node, op.conv, pixels)
+        rows = add(
+            "Transpose", add("Reshape", planes, self.writer.constant(0, 0, -1)), perm=[0, 2, 1]
+        )
+        first = self.for_each_item(self.put(node, "class_token"), pixels)
+        return add("Add", add("Concat", first, rows, axis=1), self.put(node, "positions"))
+
+    def convolve(self, node: fx.Node, conv: nn.Conv2d, x: str) -> str:
+        kernel = self.put(node, "conv.weight"), self.put(node, "conv.bias")
+        return self.writer.node("Conv", x, *kernel, strides=list(conv.stride))
+
+    def for_each_item(self, rows: str, like: str) -> str:
+        add = self.writer.node
+        shape = add("Concat", add("Shape", like, end=1), self.writer.constant(1, 1), axis=0)
+        return add("Expand", rows, shape)

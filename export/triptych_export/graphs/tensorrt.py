@@ -1,0 +1,161 @@
+"""Lowering a network to the standard operators that TensorRT 10.12 and later parse.
+
+A strongly typed engine computes in exactly the graph's types. Here matrix products and the cache
+are in half precision. Norms, activations, attention scores, softmax and the residual stream are in
+fp32, since squares, cubes and sums of real activations pass fp16's largest number.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+import torch
+from onnx.helper import tensor_dtype_to_np_dtype
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from triptych_export.graphs.description import GraphSpec, Precision
+from triptych_export.graphs.int8 import quantise
+from triptych_export.graphs.lowering import Lowering
+from triptych_export.graphs.writer import ONNX_TYPES, GraphWriter
+from triptych_models import ops
+from triptych_models.saved import PRECISIONS
+
+
+class TensorRtLowering(Lowering):
+    # The first in which DequantizeLinear gives half precision.
+    opsets: ClassVar[Mapping[str, int]] = {"": 19}
+
+    def __init__(self, spec: GraphSpec, writer: GraphWriter, precision: Precision) -> None:
+        super().__init__(spec, writer, precision)
+        self.dtype = PRECISIONS[precision.floats].products
+        self.cache_type = tensor_dtype_to_np_dtype(ONNX_TYPES[self.dtype])
+        self.width = spec.inputs["embeds"][1][-1] if "embeds" in spec.inputs else None
+        self.halves: set[str] = set()
+        self.casts: dict[str, str] = {}
+        self.new_cache: list[str] = []
+        self.new_cache_shape: tuple[int | str, ...] = ()
+
+    def wide(self, x: str) -> str:
+        return self.cast(x, torch.float32) if x in self.halves else x
+
+    def narrow(self, x: str) -> str:
+        return x if x in self.halves else self.half(self.cast(x, self.dtype))
+
+    def cast(self, x: str, dtype: torch.dtype) -> str:
+        if self.dtype != torch.float32 and x not in self.casts:
+            self.casts[x] = self.writer.node("Cast", x, to=ONNX_TYPES[dtype])
+        return self.casts.get(x, x)
+
+    def half(self, x: str) -> str:
+        """Note that this value is of the products' type."""
+        self.halves.add(x)
+        return x
+
+    def put_half(self, node: fx.Node, name: str, tensor: Tensor) -> str:
+        return self.put(node, name, tensor.to(self.dtype))
+
+    def product(
+        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None
+    ) -> str:
+        add = self.writer.node
+        if block:
+            codes, scales = quantise(weight, block)
+            signed = (codes[:, 0].T.short() - 128).to(torch.int8)
+            scales = scales[:, 0].clamp(min=torch.finfo(self.dtype).tiny / 1024)
+            stored = self.put(node, "codes", signed), self.put_half(node, "scales", scales)
+            matrix = add("DequantizeLinear", *stored, axis=1)
+        else:
+            matrix = self.put_half(node, "weight", weight.T)
+        product = add("MatMul", self.narrow(x), matrix)
+        return self.half(add("Add", product, self.put_half(node, "bias", bias)))
+
+    def head_product(
+        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None
+    ) -> str:
+        padding = -len(weight) % ops.VOCAB_MULTIPLE
+        padded = functional.pad(weight, (0, 0, 0, padding)), functional.pad(bias, (0, padding))
+        logits = self.product(node, x, *padded, block)
+        return self.half(self.first(logits, self.writer.constant(len(weight)), axis=1))
+
+    def take_rows(self, x: str, rows: str) -> str:
+        assert isinstance(self.width, int)
+        flat = self.writer.node("Reshape", self.wide(x), self.writer.constant(-1, self.width))
+        return super().take_rows(flat, rows)
+
+    def first(self, x: str, count: str, axis: int) -> str:
+        constant = self.writer.constant
+        return self.writer.node("Slice", x, constant(0), count, constant(axis))
+
+    def convolve(self, node: fx.Node, conv: nn.Conv2d, x: str) -> str:
+        kernel = [self.put_half(node, n, self.read(node, n)) for n in ("conv.weight", "conv.bias")]
+        planes = self.writer.node("Conv", self.narrow(x), *kernel, strides=list(conv.stride))
+        return self.wide(self.half(planes))
+
+    def activation(self, node: fx.Node, op: ops.Activation, x: str) -> str:
+        add, scalar, x = self.writer.node, self.writer.scalar, self.wide(x)
+        if op.kind == "silu":
+            return add("Mul", x, add("Sigmoid", x))
+        if op.kind == "gelu":
+            step = add("Erf", add("Div", x, scalar(math.sqrt(2))))
+        elif op.kind == "gelu_tanh":
+            cube = add("Mul", add("Pow", x, scalar(3)), scalar(0.044715))
+            step = add("Tanh", add("Mul", add("Add", x, cube), scalar(math.sqrt(2 / math.pi))))
+        else:
+            return add({"relu": "Relu", "tanh": "Tanh"}[op.kind], x)
+        return add("Mul", add("Mul", x, scalar(0.5)), add("Add", step, scalar(1)))
+
+    def attention(self, node: fx.Node, op: ops.Attention, q: str, k: str, v: str) -> str:
+        add, split = self.writer.node, self.writer.constant(0, 0, op.heads, -1)
+        q, k, v = (self.by_head(add("Reshape", self.narrow(x), split)) for x in (q, k, v))
+        weights = self.narrow(add("Softmax", self.scores(q, k, op.scale), axis=-1))
+        return self.join_heads(add("MatMul", weights, v))
+
+    def causal_attention(self, node: fx.Node, op: ops.CausalAttention, qkv: str) -> str:
+        """Cached and new rows share one softmax, and are never copied into one tensor."""
+        writer, add, constant = self.writer, self.writer.node, self.writer.constant
+        parts = add("Reshape", self.narrow(qkv), constant(0, 0, 3, op.heads, op.head_size))
+        self.new_cache.append(add("Slice", parts, constant(1), constant(3), constant(2)))
+        self.new_cache_shape = ("lines", "columns", 2 * op.layer + 2, op.heads, op.head_size)
+        by_head = constant(0, 0, op.heads, op.head_size)
+        q, k, v = (
+            self.by_head(add("Reshape", add("Gather", parts, constant(part), axis=2), by_head))
+            for part in range(3)
+        )
+        past_mask = writer.input("past_mask", np.float32, ("lines", "past"))
+        new_mask = writer.input("new_mask", np.float32, ("columns", "columns"))
+        past = add("Shape", past_mask, start=1)
+        shape = ("lines", op.heads, "capacity", op.head_size)
+        old_k, old_v = (
+            self.half(self.first(writer.input(f"cache.{index}", self.cache_type, shape), past, 2))
+            for index in (2 * op.layer, 2 * op.layer + 1)
+        )
+        old = add(
+            "Add", self.scores(q, old_k, op.scale), add("Unsqueeze", past_mask, constant(1, 2))
+        )
+        new = add("Add", self.scores(q, k, op.scale), new_mask)
+        weights = self.narrow(add("Softmax", add("Concat", old, new, axis=3), axis=-1))
+        end = add("Add", past, add("Shape", new_mask, start=1))
+        from_old = add("MatMul", self.first(weights, past, axis=3), old_v)
+        from_new = add("MatMul", add("Slice", weights, past, end, constant(3)), v)
+        return self.join_heads(add("Add", from_old, from_new))
+
+    def finish(self) -> None:
+        if self.new_cache:
+            joined = self.writer.node("Concat", *self.new_cache, axis=2)
+            self.writer.output("new_cache", self.new_cache_shape, joined, self.cache_type)
+
+    def by_head(self, x: str) -> str:
+        """[items, rows, heads, size] -> [items, heads, rows, size]."""
+        return self.half(self.writer.node("Transpose", x, perm=[0, 2, 1, 3]))
+
+    def join_heads(self, x: str) -> str:
+        return self.half(
+            self.writer.node("Reshape", self.by_head(x), self.writer.constant(0, 0, -1))
+        )
+
+    def scores(self, q: str, k: str, scale: float) -> str:
+        add = self.writer.node
+        products = add("MatMul", self.wide(q), add("Transpose", self.wide(k), perm=[0, 1, 3, 2]))
+        return add("Mul", products, self.writer.scalar(scale))

@@ -1,0 +1,107 @@
+"""The runtime that an export is for: choosing it, its default settings, and writing its files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from triptych_backend.runtime.device.hardware import gpu_name
+from triptych_contract import layout
+from triptych_contract.errors import TriptychError
+from triptych_contract.manifest import Build, LanguageSpec, Manifest
+from triptych_contract.settings import Settings
+from triptych_contract.step_shapes import StepShapes, buckets
+from triptych_export.engines.building import Range, build_engine, installed_tensorrt
+from triptych_export.graphs.cpu import CpuLowering
+from triptych_export.graphs.description import GraphSpec, Precision
+from triptych_export.graphs.tensorrt import TensorRtLowering
+from triptych_export.progress import say
+from triptych_models import saved
+
+PRECISIONS = {
+    "onnxruntime": ("fp32", "int8"),
+    "torch": ("fp32", "fp16", "bf16"),
+    "tensorrt": ("fp32", "fp16", "bf16", "int8"),
+}
+_GPU_SEQUENCES = 64
+_GPU_BATCH_TOKENS = 1024
+_CACHE_SHARE_OF_GPU = 0.25
+
+
+@dataclass(frozen=True)
+class Target:
+    runtime: str
+    build: Build
+
+    def __str__(self) -> str:
+        return f"{self.build.tensorrt or self.runtime} on {self.build.gpu or 'the CPU'}"
+
+    def settings(self, spec: LanguageSpec, given: Mapping[str, int]) -> dict[str, int]:
+        """What to store. An engine's limits always are, so that they outlive our defaults."""
+        if not self.build.gpu and self.runtime != "tensorrt":
+            return dict(given)
+        sequences = Settings.max_batch_sequences
+        if self.build.gpu:
+            room = _CACHE_SHARE_OF_GPU * torch.cuda.get_device_properties().total_memory
+            line_bytes = 4 * spec.layers * spec.heads * spec.head_size * spec.context_tokens
+            sequences = max([1] + [n for n in buckets(_GPU_SEQUENCES) if n * line_bytes <= room])
+        sequences = given.get("max_batch_sequences", sequences)
+        return {
+            "max_batch_sequences": sequences,
+            "max_batch_tokens": _GPU_BATCH_TOKENS,
+            "max_mixed_prefill_tokens": _GPU_BATCH_TOKENS,
+            "cache_tokens": sequences * spec.context_tokens,
+            **given,
+        }
+
+
+def candidates(runtime: str, precision: str) -> list[Target]:
+    """The runtimes to try, fastest first."""
+    gpu = gpu_name()
+    if runtime == "auto":
+        names = ["tensorrt", "torch", "onnxruntime"] if gpu else ["onnxruntime"]
+    else:
+        names = [runtime]
+    if not (able := [name for name in names if precision in ("auto", *PRECISIONS[name])]):
+        others = " or ".join(name for name in PRECISIONS if precision in PRECISIONS[name])
+        raise TriptychError(
+            f"--precision '{precision}' is not available on {names[0]}, which has "
+            f"{', '.join(PRECISIONS[names[0]])}; it needs --runtime {others}"
+        )
+    found: list[Target] = []
+    for name in able[:2]:
+        if name != "tensorrt":
+            return [*found, Target(name, Build(gpu if name == "torch" else None))]
+        try:
+            found.append(Target(name, Build(gpu, installed_tensorrt(gpu))))
+        except TriptychError as error:
+            if runtime != "auto":
+                raise
+            say(f"Not using TensorRT. {error}")
+    return found
+
+
+def engine_ranges(manifest: Manifest, graph: str) -> list[Range]:
+    """An engine's profiles, from the export's limits."""
+    if graph != "language_model":
+        return [[{"images": count} for count in (1, 2, layout.MAX_BATCH_IMAGES)]]
+    shapes = StepShapes(manifest.language, Settings().changed(manifest.settings))
+    return [[shapes.sizes(shape) for shape in profile] for profile in shapes.profiles()]
+
+
+def write_graph(
+    spec: GraphSpec, precision: Precision, repository: Path, manifest: Manifest
+) -> None:
+    path = layout.graph_path(repository, manifest.name, spec.name)
+    runtime = layout.runtime_of(manifest, spec.name)
+    if runtime == "onnxruntime":
+        CpuLowering.write(spec, path, precision)
+    elif runtime == "torch":
+        say(f"Writing {spec.name} ({precision.label})")
+        path = path.with_suffix(layout.MODULE_SUFFIX)
+        saved.save(spec.network.module, spec.network.weight, precision.floats, path)
+    else:
+        TensorRtLowering.write(spec, path, precision)
+        ranges = engine_ranges(manifest, spec.name)
+        build_engine(path, ranges, precision.floats == "fp32", manifest.build)

@@ -1,0 +1,48 @@
+"""The KV cache on a device, with the live sequences kept in its lowest lines."""
+
+import torch
+
+from triptych_contract.manifest import LanguageSpec
+from triptych_contract.step_shapes import StepShapes, bucket
+
+
+class DeviceCache:
+    """`tensors` is [2 * layers, lines, heads, capacity, head size]: keys, then values, by layer.
+
+    A decode step reads a slice of the first lines, which is far cheaper than gathering them. Rows
+    past a line's length are zero: a mask would not stop a NaN that an earlier request left there.
+    """
+
+    def __init__(
+        self, spec: LanguageSpec, shapes: StepShapes, dtype: torch.dtype, where: torch.device
+    ) -> None:
+        size = (2 * spec.layers, shapes.lines, spec.heads, shapes.capacity, spec.head_size)
+        self.tensors = torch.zeros(size, dtype=dtype, device=where)
+        self.line_of: dict[int, int] = {}
+        self.lengths = [0] * shapes.lines
+
+    def claim(self, slot: int, length: int) -> None:
+        """Note that this slot's sequence is about to have `length` rows."""
+        if (line := self.line_of.get(slot)) is None:
+            line = self.line_of[slot] = self.lengths.index(0)
+        self.lengths[line] = length
+
+    def release(self, slot: int) -> None:
+        if (line := self.line_of.pop(slot, None)) is not None:
+            self._clear(line)
+
+    def compact(self) -> None:
+        """Move down the sequences that would make a decode step take a larger bucket."""
+        room = bucket(len(self.line_of), len(self.lengths))
+        if not any(self.lengths[room:]):
+            return
+        for slot, line in self.line_of.items():
+            if line >= room:
+                free, length = self.lengths.index(0), self.lengths[line]
+                self.tensors[:, free, :, :length] = self.tensors[:, line, :, :length]
+                self.line_of[slot], self.lengths[free] = free, length
+                self._clear(line)
+
+    def _clear(self, line: int) -> None:
+        length, self.lengths[line] = self.lengths[line], 0
+        self.tensors[:, line, :, :length].zero_()

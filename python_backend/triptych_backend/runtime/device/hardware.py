@@ -1,0 +1,102 @@
+"""The only code that differs between a GPU and the CPU."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from triptych_backend.runtime.cores import usable_cores
+from triptych_contract.settings import Settings
+
+Result = TypeVar("Result")
+
+
+def gpu_name() -> str | None:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+
+
+def open_device(settings: Settings) -> "Device":
+    if gpu_name():
+        return Gpu(bool(settings.cuda_graphs))
+    torch.set_num_threads(settings.threads or usable_cores())
+    return Device()
+
+
+class Device:
+    """The CPU. All work on a device, loading included, happens inside `active`."""
+
+    where = torch.device("cpu")
+    stream_handle = 0
+    captures = False
+
+    def active(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def upload(self, array: npt.NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """Does not wait, and `array` may be changed at once."""
+        host = torch.tensor(array)
+        return host if into is None else into.copy_(host)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A copy on the host, which may be read after the next `synchronize`."""
+        return tensor.clone()
+
+    def synchronize(self) -> None:
+        """The CPU's work is done when it returns."""
+
+    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """`work` must read fixed buffers only. Its results last until any captured work runs."""
+        return work
+
+
+class Gpu(Device):
+    """Has a stream of its own: the default one cannot be captured, and TensorRT syncs on it."""
+
+    def __init__(self, captures: bool) -> None:
+        self.where = torch.device("cuda", torch.cuda.current_device())
+        self.captures = captures
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self.stream_handle = self._stream.cuda_stream
+        # cuDNN plans anew for each attention shape, and by default rounds fp32 convolutions.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        torch.backends.cudnn.allow_tf32 = False
+
+    def active(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._stream)
+
+    def upload(self, array: npt.NDArray[Any], into: Tensor | None = None) -> Tensor:
+        # torch does not reuse a pinned block before the copy out of it has run.
+        host = torch.from_numpy(array).pin_memory()
+        if into is None:
+            return host.to(self.where, non_blocking=True)
+        return into.copy_(host, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", non_blocking=True)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        if not self.captures:
+            return work
+        work()  # cuBLAS and TensorRT set themselves up in a first run, which cannot be captured.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            result = work()
+        return _Replay(graph, work, result)
+
+
+class _Replay:
+    """Holds `work`, because the graph uses its buffers and execution contexts by address."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph, work: object, result: Any) -> None:
+        self._graph, self._work, self._result = graph, work, result
+
+    def __call__(self) -> Any:
+        self._graph.replay()
+        return self._result

@@ -1,0 +1,97 @@
+"""Putting an export's networks on the device."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from triptych_backend.runtime.device.decoder import DeviceDecoder
+from triptych_backend.runtime.device.graph import DeviceGraph, ImageNetwork
+from triptych_backend.runtime.device.hardware import Device, gpu_name, open_device
+from triptych_backend.runtime.device.step import LanguageNetwork
+from triptych_backend.runtime.device.tensorrt_engine import Engine, TensorRtEngine, rebuild_advice
+from triptych_backend.runtime.device.tensorrt_networks import (
+    TensorRtImageNetwork,
+    TensorRtLanguageNetwork,
+)
+from triptych_backend.runtime.device.torch_networks import TorchImageNetwork, TorchLanguageNetwork
+from triptych_contract import layout
+from triptych_contract.errors import TriptychError
+from triptych_contract.manifest import Manifest
+from triptych_contract.settings import Settings
+from triptych_contract.step_shapes import StepShapes
+
+_log = logging.getLogger(__name__)
+# Where there is no GPU, the gate runs the engines' ONNX files in their place.
+OpenEngine = Callable[[Path, Manifest, Device], Engine]
+
+
+def load_decoder(
+    repository: Path,
+    manifest: Manifest,
+    settings: Settings,
+    open_engine: OpenEngine = TensorRtEngine,
+) -> DeviceDecoder:
+    path = layout.graph_path(repository, manifest.name, "language_model")
+    shapes = StepShapes(manifest.language, settings)
+    with _loading(manifest, settings) as device:
+        network: LanguageNetwork
+        if manifest.runtime == "tensorrt":
+            _check_profiles(manifest, shapes)
+            engine = open_engine(path.with_suffix(layout.ENGINE_SUFFIX), manifest, device)
+            network = TensorRtLanguageNetwork(engine, shapes, device)
+        else:
+            network = TorchLanguageNetwork(path.with_suffix(layout.MODULE_SUFFIX), device)
+        table = np.load(path.with_name(layout.TOKEN_EMBEDDINGS_FILE))
+        return DeviceDecoder(network, table, manifest.language, shapes, device)
+
+
+def load_graphs(
+    repository: Path,
+    manifest: Manifest,
+    role: str,
+    settings: Settings,
+    open_engine: OpenEngine = TensorRtEngine,
+) -> DeviceGraph:
+    def load(graph: str) -> ImageNetwork:
+        path = layout.graph_path(repository, manifest.name, graph)
+        if manifest.runtime == "tensorrt":
+            engine = open_engine(path.with_suffix(layout.ENGINE_SUFFIX), manifest, device)
+            return TensorRtImageNetwork(engine, layout.IMAGE_GRAPH_TENSORS[graph], device)
+        return TorchImageNetwork(path.with_suffix(layout.MODULE_SUFFIX), device)
+
+    item_shape: Sequence[int] = layout.stages(manifest)[role].inputs[0].dims[1:]
+    with _loading(manifest, settings) as device:
+        return DeviceGraph([load(graph) for graph in layout.graphs_in(role)], item_shape, device)
+
+
+@contextmanager
+def _loading(manifest: Manifest, settings: Settings) -> Iterator[Device]:
+    if manifest.runtime == "torch" and manifest.build.gpu and not gpu_name():
+        _log.warning("%s was exported on a GPU and sees none, so runs on the CPU", manifest.name)
+    device = open_device(settings)
+    try:
+        with device.active():
+            yield device
+            device.synchronize()
+    except torch.OutOfMemoryError as error:
+        raise TriptychError(
+            f"{manifest.name} does not fit in the GPU's free memory; the cache takes less with a "
+            f"lower max_batch_sequences (now {settings.max_batch_sequences})"
+        ) from error
+
+
+def _check_profiles(manifest: Manifest, shapes: StepShapes) -> None:
+    built = StepShapes(manifest.language, Settings().changed(manifest.settings))
+    for key, wanted, most in (
+        ("max_batch_sequences", shapes.lines, built.lines),
+        ("max_batch_tokens", shapes.chunk_columns, built.chunk_columns),
+    ):
+        if wanted > most:
+            raise TriptychError(
+                f"the engines of {manifest.name} take {key} up to {most}; "
+                f"{rebuild_advice(manifest)} --set {key}={wanted}"
+            )

@@ -1,0 +1,100 @@
+"""The `tensorrt` runtime's networks: engines, fed from buffers that are allocated once."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from triptych_backend.runtime.device.hardware import Device
+from triptych_backend.runtime.device.step import Forward, Grid
+from triptych_backend.runtime.device.tensorrt_engine import Engine
+from triptych_contract.layout import MAX_BATCH_IMAGES
+from triptych_contract.step_shapes import Kind, StepShape, StepShapes
+
+# Added to fp32 scores. Finite, so that no sum or difference of masks makes a NaN.
+_MASKED = -1e30
+
+
+class TensorRtLanguageNetwork:
+    """The engine reads the cache where it lies, and gives only the new rows' keys and values.
+
+    One scatter then writes those in place, for all layers. TensorRT's own operator for that is
+    missing from the older releases that this builder serves.
+    """
+
+    def __init__(self, engine: Engine, shapes: StepShapes, device: Device) -> None:
+        self._engine = engine
+        self.embeds_dtype = engine.ports["embeds"].dtype
+        self.cache_dtype = engine.ports["new_cache"].dtype
+        largest = [self._buffer_shapes(most) for _, _, most in shapes.profiles()]
+        self._buffers = {
+            name: torch.zeros(
+                max(math.prod(one[name]) for one in largest),
+                dtype=engine.ports[name].dtype,
+                device=device.where,
+            )
+            for name in largest[0]
+        }
+        _, _, _, heads, size = engine.ports["new_cache"].shape
+        self._no_past = torch.zeros(
+            shapes.prompt_lines, heads, 1, size, dtype=self.cache_dtype, device=device.where
+        )
+
+    def prepare(self, shape: StepShape, cache: Tensor, first_line: int) -> Forward:
+        io = {
+            name: self._buffers[name][: math.prod(size)].view(size)
+            for name, size in self._buffer_shapes(shape).items()
+        }
+        for index, tensor in enumerate(cache):
+            source = self._no_past if shape.kind is Kind.PROMPTS else tensor[first_line:]
+            io[f"cache.{index}"] = source[: shape.lines]
+        run = self._engine.bind(int(shape.kind), io, keep=shape.kind is not Kind.CHUNK)
+        rows = torch.arange(shape.past, device=cache.device)
+        causal = torch.full((shape.columns, shape.columns), _MASKED, device=cache.device).triu(1)
+
+        def forward(grid: Grid) -> tuple[Tensor, Tensor]:
+            io["embeds"].copy_(grid.embeds)
+            io["positions"].copy_(grid.positions)
+            io["logit_rows"].copy_(grid.logit_rows)
+            torch.mul(rows >= grid.positions[:, :1], _MASKED, out=io["past_mask"])
+            io["new_mask"].copy_(causal)
+            run()
+            cache[:, grid.cache_lines, :, grid.cache_rows] = io["new_cache"]
+            return io["hidden"], io["logits"]
+
+        return forward
+
+    def _buffer_shapes(self, shape: StepShape) -> dict[str, tuple[int, ...]]:
+        ports, grid = self._engine.ports, (shape.lines, shape.columns)
+        return {
+            "embeds": (*grid, ports["embeds"].shape[-1]),
+            "positions": grid,
+            "logit_rows": (shape.logits,),
+            "past_mask": (shape.lines, shape.past),
+            "new_mask": (shape.columns, shape.columns),
+            "hidden": (*grid, ports["hidden"].shape[-1]),
+            "logits": (shape.logits, ports["logits"].shape[-1]),
+            "new_cache": (*grid, *ports["new_cache"].shape[2:]),
+        }
+
+
+class TensorRtImageNetwork:
+    def __init__(self, engine: Engine, names: tuple[str, str], device: Device) -> None:
+        """`names` are those of the input and the output."""
+        self._engine = engine
+        self._buffers = {
+            name: torch.zeros(MAX_BATCH_IMAGES, *engine.ports[name].shape[1:], device=device.where)
+            for name in names
+        }
+
+    def prepare(self, images: int) -> Callable[[Tensor], Tensor]:
+        io = {name: buffer[:images] for name, buffer in self._buffers.items()}
+        run, (source, result) = self._engine.bind(0, io, keep=True), io.values()
+
+        def forward(batch: Tensor) -> Tensor:
+            source.copy_(batch)
+            run()
+            return result
+
+        return forward

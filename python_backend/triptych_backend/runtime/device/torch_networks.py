@@ -1,0 +1,81 @@
+"""The `torch` runtime's networks: the modules of `triptych_models`, with a cache put in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from triptych_backend.runtime.device.hardware import Device
+from triptych_backend.runtime.device.step import Forward, Grid
+from triptych_contract.step_shapes import Kind, StepShape
+from triptych_models import ops, saved
+
+
+@dataclass
+class _CurrentStep:
+    """What attention needs beside its input. `past` is the part of `cache` that it reads."""
+
+    grid: Grid
+    cache: Tensor
+    past: Tensor | None
+    mask: Tensor | None
+
+
+class _CachedAttention(nn.Module):
+    def __init__(self, op: ops.CausalAttention, current: Callable[[], _CurrentStep]) -> None:
+        super().__init__()
+        self._halves = slice(2 * op.layer, 2 * op.layer + 2)
+        self._split = (3, op.heads, op.head_size)
+        self._scale = op.scale
+        self._current = current
+
+    def forward(self, qkv: Tensor) -> Tensor:
+        step, parts = self._current(), qkv.unflatten(-1, self._split)
+        step.cache[self._halves, step.grid.cache_lines, :, step.grid.cache_rows] = parts[:, :, 1:]
+        q, k, v = parts.permute(2, 0, 3, 1, 4).unbind()
+        if step.past is not None:
+            k, v = step.past[self._halves].unbind()
+        mixed = functional.scaled_dot_product_attention(
+            q, k, v, step.mask, is_causal=step.past is None, scale=self._scale
+        )
+        return mixed.transpose(1, 2).flatten(2)
+
+
+class TorchLanguageNetwork:
+    _current: _CurrentStep
+
+    def __init__(self, path: Path, device: Device) -> None:
+        self._module, types = saved.load(path, device.where)
+        self.embeds_dtype, self.cache_dtype = types.stream, types.products
+        for name, leaf in list(self._module.named_modules()):
+            if isinstance(leaf, ops.CausalAttention):
+                self._module.set_submodule(name, _CachedAttention(leaf, lambda: self._current))
+
+    def prepare(self, shape: StepShape, cache: Tensor, first_line: int) -> Forward:
+        past = None
+        if shape.kind is not Kind.PROMPTS:
+            past = cache[:, first_line : first_line + shape.lines, :, : shape.past]
+        rows = torch.arange(shape.past, device=cache.device)
+
+        def forward(grid: Grid) -> tuple[Tensor, Tensor]:
+            mask = None
+            if past is not None:
+                # Every cell sees row 0, so no softmax is left with nothing but minus infinity.
+                unseen = rows > grid.positions[:, None, :, None]
+                mask = cache.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
+            self._current = _CurrentStep(grid, cache, past, mask)
+            hidden, logits = self._module(grid.embeds, grid.positions, grid.logit_rows)
+            return hidden, logits
+
+        return forward
+
+
+class TorchImageNetwork:
+    def __init__(self, path: Path, device: Device) -> None:
+        self._module, self._types = saved.load(path, device.where)
+
+    def prepare(self, images: int) -> Callable[[Tensor], Tensor]:
+        return lambda batch: self._module(batch.to(self._types.products))

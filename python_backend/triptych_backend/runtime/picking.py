@@ -1,0 +1,49 @@
+"""Choosing a token on the host. `device.picking` does the same for a batch, with the same draws.
+
+A draw is an exponential race, with a random time for every token. Walking the cumulative
+distribution would be cheaper, but the last-bit differences between batch shapes move its boundaries
+across whole rare tokens; in a race they matter only in a dead heat.
+"""
+
+import numpy as np
+import numpy.typing as npt
+
+from triptych_backend.arrays import Floats
+from triptych_backend.runtime.protocol import Pick
+
+LARGEST_LOGIT = 1e30
+# A token's time comes from SplitMix64 of the key and its id, which any device can compute.
+STRIDE = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+RANDOM_BITS = 23  # With a half added they are still exact in fp32, and strictly inside (0, 1).
+
+
+def pick_token(logits: Floats, pick: Pick) -> int:
+    if pick.repeated or pick.lowered:
+        logits = logits.copy()
+        ids, factor = list(pick.repeated), pick.repetition_penalty
+        old = logits[ids].astype(np.float64)
+        worse = np.where(old < 0, old * factor, old / factor)
+        logits[ids] = worse.clip(-LARGEST_LOGIT, LARGEST_LOGIT)
+        logits[list(pick.lowered)] -= np.array(list(pick.lowered.values()), np.float32)
+    if not pick.temperature:
+        return int(logits.argmax())
+    with np.errstate(over="ignore"):
+        weights = np.exp((logits - logits.max()) / np.float32(pick.temperature))
+    if 0 < pick.top_k < len(logits):
+        weights[logits < np.partition(logits, -pick.top_k)[-pick.top_k]] = 0
+    if pick.top_p < 1 and len(falling := np.sort(weights[weights > 0])[::-1]):
+        mass = falling.cumsum(dtype=np.float64)
+        weights[weights < falling[np.searchsorted(mass, pick.top_p * mass[-1])]] = 0
+    (runners,) = weights.nonzero()
+    return int(runners[(weights[runners] / _times(pick.key, runners)).argmax()])
+
+
+def _times(key: int, ids: npt.NDArray[np.int64]) -> Floats:
+    bits = ids.astype(np.uint64) * np.uint64(STRIDE) + np.uint64(key)
+    for shift, factor in ROUNDS:
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    uniform = (bits >> np.uint64(64 - RANDOM_BITS)).astype(np.float32) + np.float32(0.5)
+    times: Floats = -np.log(uniform * np.float32(2.0**-RANDOM_BITS))
+    return times

@@ -1,0 +1,141 @@
+"""A network as the `torch` runtime stores it: a JSON description and safetensors shards."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+from triptych_contract.errors import TriptychError
+from triptych_models import ops
+from triptych_models.gpt2 import Gpt2, Gpt2Config
+from triptych_models.qformer import QFormer, QFormerConfig
+from triptych_models.vit import Vit, VitConfig
+
+_SHARD_BYTES = 2**29
+_FAMILIES: dict[str, tuple[Callable[..., nn.Module], type]] = {
+    "Gpt2": (Gpt2, Gpt2Config),
+    "QFormer": (QFormer, QFormerConfig),
+    "Vit": (Vit, VitConfig),
+}
+_PRODUCTS = (nn.Linear, nn.Conv2d)
+
+
+@dataclass(frozen=True)
+class FloatTypes:
+    """Of matrix products and the cache; and of everything between them."""
+
+    products: torch.dtype
+    stream: torch.dtype
+
+
+# bf16 has three digits, too few for a residual stream that holds outliers beside small values.
+PRECISIONS = {
+    "fp32": FloatTypes(torch.float32, torch.float32),
+    "fp16": FloatTypes(torch.float16, torch.float16),
+    "bf16": FloatTypes(torch.bfloat16, torch.float32),
+}
+
+
+class _CentredHead(nn.Module):
+    """`OutputHead` in half precision, with the part that all logits share kept in fp32.
+
+    GPT-2's logits lie near -100, where fp16 moves in steps of 0.06 and bf16 in steps of 0.5.
+    """
+
+    def __init__(self, head: ops.OutputHead) -> None:
+        super().__init__()
+        self.size, width = head.vocab.weight.shape
+        self.norm = head.norm
+        self.vocab = nn.Linear(width, self.size + -self.size % ops.VOCAB_MULTIPLE, bias=False)
+        self.mean = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor, logit_rows: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.norm(x)
+        chosen = hidden.flatten(0, -2)[logit_rows]
+        shared = (chosen * self.mean).sum(-1, keepdim=True)
+        return hidden, self.vocab(chosen)[:, : self.size] + shared
+
+
+def save(module: nn.Module, read: Callable[[str], Tensor], precision: str, path: Path) -> None:
+    """`read` gives a parameter's value in fp32. At most one shard is in memory at a time."""
+    config: Any = module.config
+    description = {
+        "family": type(module).__name__,
+        "config": dataclasses.asdict(config),
+        "precision": precision,
+    }
+    for stale in path.parent.glob(f"{path.stem}-*.safetensors"):
+        stale.unlink()
+    shards: list[str] = []
+    for tensors in _in_shards(_parameters(_skeleton(description), read, PRECISIONS[precision])):
+        shards.append(f"{path.stem}-{len(shards)}.safetensors")
+        save_file(tensors, path.with_name(shards[-1]))
+        path.with_name(shards[-1]).chmod(path.parent.stat().st_mode & 0o666)
+    path.write_text(json.dumps({**description, "shards": shards}, indent=2) + "\n")
+
+
+def load(path: Path, where: torch.device) -> tuple[nn.Module, FloatTypes]:
+    try:
+        description = json.loads(path.read_bytes())
+        module, types = _skeleton(description), PRECISIONS[description["precision"]]
+        state = {
+            name: tensor.to(where)
+            for shard in description["shards"]
+            for name, tensor in load_file(path.with_name(shard)).items()
+        }
+        module.load_state_dict(state, assign=True)
+    except torch.OutOfMemoryError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        raise TriptychError(f"cannot load {path}; export the model again ({error!r})") from error
+    if types.stream != types.products:
+        for leaf in module.modules():
+            if isinstance(leaf, _PRODUCTS):
+                leaf.register_forward_pre_hook(lambda _, inputs: inputs[0].to(types.products))
+    return module.requires_grad_(False).eval(), types
+
+
+def _skeleton(description: dict[str, Any]) -> nn.Module:
+    family, config = _FAMILIES[description["family"]]
+    with torch.device("meta"):
+        module = family(config(**description["config"]))
+        if isinstance(head := getattr(module, "head", None), ops.OutputHead):
+            del module.tokens  # The decoder holds that table, for every runtime.
+            if description["precision"] != "fp32":
+                module.head = _CentredHead(head)
+    return module
+
+
+def _parameters(
+    skeleton: nn.Module, read: Callable[[str], Tensor], types: FloatTypes
+) -> Iterator[tuple[str, Tensor]]:
+    special = {}
+    if isinstance(head := getattr(skeleton, "head", None), _CentredHead):
+        weight = read("head.vocab.weight")
+        mean, padding = weight.mean(0), head.vocab.out_features - head.size
+        centred = functional.pad(weight - mean, (0, 0, 0, padding))
+        special = {"head.mean": mean, "head.vocab.weight": centred.to(types.products)}
+    for name, _ in skeleton.named_parameters():
+        owner = skeleton.get_submodule(name.rpartition(".")[0])
+        dtype = types.products if isinstance(owner, _PRODUCTS) else types.stream
+        yield name, special.pop(name) if name in special else read(name).to(dtype)
+
+
+def _in_shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        shard[name], size = tensor.contiguous(), size + tensor.nbytes
+        if size >= _SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+    if shard:
+        yield shard
