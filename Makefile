@@ -7,7 +7,7 @@ EXPORTED := model_repository/starter.manifest.json
 export DEMO_IMAGE := $(value IMAGE)
 unexport IMAGE
 
-.PHONY: demo test test-slow test-install install export serve check bench
+.PHONY: demo test test-slow test-install test-gpu install export engines engines-large serve check bench
 
 demo: $(EXPORTED)
 	@$(BIN)/triptych demo --repository model_repository $${DEMO_IMAGE:+--image "$$DEMO_IMAGE"}
@@ -21,10 +21,19 @@ test-slow: $(INSTALLED)
 test-install: $(INSTALLED)
 	$(BIN)/python -m pytest -m install
 
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m pytest -m gpu
+
 install: $(INSTALLED)
 
 export: $(INSTALLED)
 	$(BIN)/triptych export starter --out model_repository
+
+engines: $(INSTALLED)
+	$(BIN)/triptych export starter --out model_repository --runtime tensorrt
+
+engines-large: $(INSTALLED)
+	$(BIN)/python -m pytest -m large --capture=no
 
 serve: $(EXPORTED)
 	$(BIN)/triptych serve model_repository

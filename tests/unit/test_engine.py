@@ -2,46 +2,11 @@
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
 
 from support import tiny
-from triptych_backend.engine.core import Engine
-from triptych_backend.engine.generation import GenerationJob, GenerationOptions, Piece
+from support.stepping import Bench, Recorder
 from triptych_backend.engine.job import HiddenStateJob, Prompt
-from triptych_backend.runtime.loading import load_decoder
 from triptych_contract.errors import Cancelled, InternalError
-from triptych_contract.manifest import read_manifest
-from triptych_contract.settings import Settings
-
-
-class Recorder:
-    def __init__(self):
-        self.results, self.errors, self.is_cancelled = [], [], False
-        self.put, self.fail = self.results.append, self.errors.append
-
-    def cancelled(self):
-        return self.is_cancelled
-
-    @property
-    def ids(self):
-        return Piece.join(self.results).token_ids
-
-
-class Bench:
-    def __init__(self, repository, **changes):
-        settings = Settings(**changes)
-        decoder = load_decoder(repository, read_manifest(repository, "words"), settings)
-        self.engine = Engine(decoder, settings)
-        self.tokenizer = Tokenizer.from_file(str(repository / "words/1/tokenizer.json"))
-
-    def generate(self, ids, count, rows=None):
-        options, recorder = GenerationOptions(count, stream=True), Recorder()
-        self.engine.add(GenerationJob(Prompt(ids, rows), options, self.tokenizer, recorder))
-        return recorder
-
-    def drain(self):
-        while self.engine.busy:
-            self.engine.step()
 
 
 @pytest.mark.parametrize("steps_before", [3, 4])

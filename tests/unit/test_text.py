@@ -33,6 +33,13 @@ def test_pieces_join_to_one_decode_even_for_broken_bytes(gpt2, ids):
     assert "".join(pieces_of(gpt2, ids)) == gpt2.decode(ids)
 
 
+@given(st.lists(st.lists(st.integers(94, 255) | st.integers(0, 50300), max_size=5)))
+def test_tokens_may_come_several_at_a_time(gpt2, groups):
+    detokenizer = Detokenizer(gpt2)
+    text = "".join(detokenizer.add(*ids) for ids in groups) + detokenizer.flush()
+    assert text == gpt2.decode([token for ids in groups for token in ids])
+
+
 @given(st.lists(st.integers(0, 3)))
 def test_pieces_join_where_the_decoder_drops_a_first_space(ids):
     tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "b": 1, "▁": 2, "▁c": 3}, "b"))

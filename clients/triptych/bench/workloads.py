@@ -37,7 +37,7 @@ def through_transformers(model: Any, prompts: Prompts, clients: int) -> float:
     """Its best case: the clients' prompts come as one batch, with no padding and no server."""
     start, tokens = time.perf_counter(), 0
     with torch.inference_mode():
-        for batch in torch.tensor(prompts).split(clients):
+        for batch in torch.tensor(prompts, device=model.device).split(clients):
             output = model.generate(
                 batch,
                 attention_mask=torch.ones_like(batch),
@@ -46,7 +46,7 @@ def through_transformers(model: Any, prompts: Prompts, clients: int) -> float:
                 max_new_tokens=NEW_TOKENS,
                 pad_token_id=model.config.eos_token_id,
             )
-            tokens += output[:, PROMPT_TOKENS:].numel()
+            tokens += output[:, PROMPT_TOKENS:].cpu().numel()
     return _rate(tokens, prompts, start)
 
 

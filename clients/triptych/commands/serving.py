@@ -71,13 +71,18 @@ def bench(
     rounds: Annotated[int, Option(min=1, max=50, help="Each figure is their median.")] = 3,
     out: Annotated[Path | None, Option(help="Also write the figures here, as JSON.")] = None,
 ) -> None:
-    """Time GPT-2 through the server beside transformers, and measure starter's memory.
+    """Time the server beside transformers: on the GPU if there is one, else on the CPU.
 
     Example: triptych bench --rounds 5
     """
+    from triptych.bench.gpu import format_gpu_report, run_gpu_benchmark
     from triptych.bench.run import format_report, run_benchmark
+    from triptych_backend.runtime.device.hardware import gpu_name
 
-    report = run_benchmark(rounds)
-    print(format_report(report))
+    if gpu_name():
+        print(format_gpu_report(report := run_gpu_benchmark(rounds)))
+    else:
+        print("Skipping the GPU benchmark: torch sees no GPU", flush=True)
+        print(format_report(report := run_benchmark(rounds)))
     if out:
         out.write_text(json.dumps(report, indent=2) + "\n")

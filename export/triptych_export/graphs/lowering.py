@@ -181,16 +181,13 @@ class Lowering(ABC):
 
     def patches(self, node: fx.Node, op: ops.Patches, pixels: str) -> str:
         add = self.writer.node
-        planes = self.convolve(node, op.conv, pixels)
+        kernel = self.put(node, "conv.weight"), self.put(node, "conv.bias")
+        planes = add("Conv", pixels, *kernel, strides=list(op.conv.stride))
         rows = add(
             "Transpose", add("Reshape", planes, self.writer.constant(0, 0, -1)), perm=[0, 2, 1]
         )
         first = self.for_each_item(self.put(node, "class_token"), pixels)
         return add("Add", add("Concat", first, rows, axis=1), self.put(node, "positions"))
-
-    def convolve(self, node: fx.Node, conv: nn.Conv2d, x: str) -> str:
-        kernel = self.put(node, "conv.weight"), self.put(node, "conv.bias")
-        return self.writer.node("Conv", x, *kernel, strides=list(conv.stride))
 
     def for_each_item(self, rows: str, like: str) -> str:
         add = self.writer.node

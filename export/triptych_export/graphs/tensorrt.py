@@ -2,7 +2,8 @@
 
 A strongly typed engine computes in exactly the graph's types. Here matrix products and the cache
 are in half precision. Norms, activations, attention scores, softmax and the residual stream are in
-fp32, since squares, cubes and sums of real activations pass fp16's largest number.
+fp32, since squares, cubes and sums of real activations pass fp16's largest number. So is
+the one convolution over the pixels, which this opset lacks in bf16.
 """
 
 import math
@@ -12,7 +13,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 from onnx.helper import tensor_dtype_to_np_dtype
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.nn import functional
 
 from triptych_export.graphs.description import GraphSpec, Precision
@@ -87,11 +88,6 @@ class TensorRtLowering(Lowering):
     def first(self, x: str, count: str, axis: int) -> str:
         constant = self.writer.constant
         return self.writer.node("Slice", x, constant(0), count, constant(axis))
-
-    def convolve(self, node: fx.Node, conv: nn.Conv2d, x: str) -> str:
-        kernel = [self.put_half(node, n, self.read(node, n)) for n in ("conv.weight", "conv.bias")]
-        planes = self.writer.node("Conv", self.narrow(x), *kernel, strides=list(conv.stride))
-        return self.wide(self.half(planes))
 
     def activation(self, node: fx.Node, op: ops.Activation, x: str) -> str:
         add, scalar, x = self.writer.node, self.writer.scalar, self.wide(x)

@@ -24,9 +24,13 @@ class GenerationOptions:
     top_logprobs: int = 0
 
 
-@dataclass
+@dataclass(slots=True)
 class Piece:
-    """What is new since the last piece. `num_output_tokens` alone counts from the start."""
+    """What is new since the last piece. `num_output_tokens` alone counts from the start.
+
+    `text` is filled only for a request with stop strings, whose text decides when it ends. Others
+    are decoded as they are sent, several tokens at a time and while the device works.
+    """
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -104,6 +108,8 @@ class GenerationJob(Job[Piece]):
 
         ended = token in options.eos_ids
         last = ended or piece.num_output_tokens == options.max_tokens
+        if not options.stop_words:
+            return "stop" if ended else "length" if last else ""
         text = "" if ended else self._detokenizer.add(token)
         if last:
             text += self._detokenizer.flush()

@@ -15,8 +15,8 @@ class Detokenizer:
         self._num_sent_ids = 0
         self._num_sent_chars = 0
 
-    def add(self, token_id: int) -> str:
-        self._window.append(token_id)
+    def add(self, *token_ids: int) -> str:
+        self._window += token_ids
         text: str = self._tokenizer.decode(self._window)
         # A replacement mark at the end may be a character whose other bytes are still to come.
         whole = text.removesuffix("\ufffd")

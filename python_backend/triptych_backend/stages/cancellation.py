@@ -1,7 +1,8 @@
-"""Carrying a cancellation into an ensemble, which Triton does not do for a step that is running.
+"""Learning of cancellations where the engine cannot simply ask Triton.
 
-The door gives each request a random ticket, which travels with its pieces. When the request is
-cancelled, the door names that ticket to the language model in a request of its own.
+Triton does not carry one into an ensemble step that is running. So the door gives each request a
+random ticket, which travels with its pieces. When the request is cancelled, the door names that
+ticket to the language model in a request of its own.
 """
 
 import secrets

@@ -16,6 +16,7 @@ from triptych_backend.stages.inputs import Inputs, byte_size, strings
 from triptych_backend.stages.prompts import Prompts, preprocess_inputs
 from triptych_backend.stages.responses import HiddenStateOutbox, ItemListener, TextOutbox
 from triptych_backend.stages.sender import Sender
+from triptych_backend.stages.watched import Watcher
 from triptych_backend.stages.workers import Workers
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest
@@ -41,9 +42,13 @@ class LanguageModelStage:
         self._readers = Workers(2)
         self._image_workers = Workers(2 * layout.MAX_BATCH_IMAGES)
         self.capacity = context.settings.max_batch_sequences
+        on_device = context.manifest.runtime != "onnxruntime"
+        self._watcher = Watcher(self.capacity) if on_device else None
 
     def submit(self, request: Tensors, reply: Reply) -> None:
         inputs = Inputs(request, self._context.settings)
+        if self._watcher:
+            reply = self._watcher.watch(reply)
         if (cancel := tensors.CANCEL_TICKET.name) in inputs:
             inputs.refuse(request.keys() - {cancel}, f"{cancel} takes nothing else")
             self._cancelled.add(request[cancel].item())
@@ -72,6 +77,8 @@ class LanguageModelStage:
         self._image_workers.close()
         self._engine_thread.close()
         self._sender.close()
+        if self._watcher:
+            self._watcher.close()
 
     def _generate(self, inputs: Inputs, reply: Reply) -> None:
         item, options = read_generation(inputs, self._prompts, self._context.manifest.language)

@@ -10,6 +10,7 @@ from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.engine.generation import GenerationOptions, Piece
 from triptych_backend.engine.job import Prompt
 from triptych_backend.engine.sampling import TokenScore
+from triptych_backend.engine.text import Detokenizer
 from triptych_backend.stages.context import Reply
 from triptych_backend.stages.inputs import strings
 from triptych_backend.stages.sender import Outbox, Sender
@@ -29,10 +30,16 @@ class TextOutbox(Outbox[Piece]):
         self._prompt = prompt
         self._options = options
         self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer)
         self._first = True
 
     def render(self, results: list[Piece]) -> tuple[Tensors, bool]:
         piece = Piece.join(results)
+        if not self._options.stop_words:
+            ids = piece.token_ids[:-1] if piece.finish_reason == "stop" else piece.token_ids
+            piece.text = self._detokenizer.add(*ids)
+            if piece.finish_reason:
+                piece.text += self._detokenizer.flush()
         outputs: Tensors = {
             "text_output": strings([piece.text]),
             "token_ids": np.array(piece.token_ids, np.int32),

@@ -63,7 +63,9 @@ class Outbox(Generic[Result]):
     def put(self, result: Result) -> None:
         with self._lock:
             self._results.append(result)
-        self._sender.schedule(self)
+            already_due = len(self._results) > 1
+        if not already_due:
+            self._sender.schedule(self)
 
     def fail(self, error: RequestError) -> None:
         with self._lock:

@@ -1,0 +1,64 @@
+"""The real thing. Only the last test needs the model hub."""
+
+import pytest
+
+from support import parity
+from support.oracle import Oracle
+from support.serving import served
+from triptych import TriptychError
+from triptych_backend.runtime.device.hardware import gpu_name
+from triptych_export.engines.building import installed_tensorrt
+from triptych_export.export import ExportOptions, export
+from triptych_export.samples import drawings, random_weights
+from triptych_export.sources import open_source
+from triptych_models.gpt2 import Gpt2Config
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="session", params=["torch", "tensorrt"])
+def runtime(request):
+    if not (gpu := gpu_name()):
+        pytest.skip("torch sees no GPU")
+    if request.param == "tensorrt":
+        try:
+            package = installed_tensorrt(gpu)
+        except TriptychError as error:
+            pytest.skip(str(error))
+        if package.startswith("tensorrt_rtx") and "RTX" not in gpu:
+            pytest.skip(f"tensorrt-rtx is not for {gpu}; install triptych[tensorrt]")
+    return request.param
+
+
+@pytest.mark.parametrize("cuda_graphs", [1, 0])
+def test_fp32_equals_transformers(runtime, tiny_export, tiny_bridge, cuda_graphs):
+    settings = {"cuda_graphs": cuda_graphs, "max_mixed_prefill_tokens": 40}
+    with served(tiny_export(runtime), **settings) as server:
+        parity.check_generation(server.client, "eyes", Oracle(tiny_bridge))
+        parity.check_vectors(server.client, "eyes", Oracle(tiny_bridge), 1e-4)
+        parity.check_a_bad_id_harms_nobody(server.client, "eyes")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_half_precision_is_within_the_gate(runtime, tiny_export, tiny_bridge, precision):
+    with served(tiny_export(runtime, precision)) as server:
+        parity.check_vectors(server.client, "eyes", Oracle(tiny_bridge), 0.03)
+
+
+def test_random_weights_of_gpt2s_size_pass_the_gate_in_fp16(runtime, tmp_path):
+    source = random_weights.save_language_model(tmp_path / "random", Gpt2Config())
+    manifest = export(str(source), tmp_path / "out", ExportOptions(runtime=runtime))
+    assert (manifest.precisions, manifest.build.gpu) == ({"language_model": "fp16"}, gpu_name())
+
+
+def test_starter_captions(runtime, tmp_path):
+    try:
+        open_source("starter")
+    except TriptychError as error:
+        pytest.skip(str(error))
+    precisions = ["fp16", "bf16", *["int8"] * (runtime == "tensorrt")]
+    for name in precisions:
+        export("starter", tmp_path, ExportOptions(name, runtime, name))
+    with served(tmp_path, max_batch_sequences=4) as server:
+        captions = {server.client.generate(n, image=drawings.stop_sign()).text for n in precisions}
+    assert captions == {"a photo of a stop sign"}

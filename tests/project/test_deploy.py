@@ -1,0 +1,49 @@
+"""The container's files. No image is built here, so its commands are run outside one."""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+
+import pytest
+import yaml
+
+from support.serving import serving
+from triptych.server.ports import Ports
+
+
+@pytest.fixture(scope="module")
+def dockerfile(root):
+    return (root / "deploy/Dockerfile").read_text()
+
+
+def test_the_image_gets_every_file_that_the_wheel_needs(root, dockerfile):
+    values = tomllib.loads((root / "pyproject.toml").read_text())
+    project, packages = values["project"], values["tool"]["hatch"]["build"]["targets"]["wheel"]
+    needed = {"pyproject.toml", project["readme"], *project["license-files"]}
+    needed |= {package.split("/")[0] for package in packages["packages"]}
+    copied = {
+        name for line in re.findall(r"^COPY (.*) ", dockerfile, re.M) for name in line.split()
+    }
+    assert (
+        needed == copied == set(re.findall(r"^!(.*)", (root / ".dockerignore").read_text(), re.M))
+    )
+    assert re.search(r'"/source\[(.*)\]"', dockerfile)[1] in project["optional-dependencies"]
+
+
+def test_compose_publishes_on_loopback_and_keeps_the_engines(root, dockerfile):
+    service = yaml.safe_load((root / "deploy/compose.yaml").read_text())["services"]["server"]
+    ports = (Ports.http, Ports.grpc, Ports.metrics)
+    assert service["ports"] == [f"127.0.0.1:{port}:{port}" for port in ports]
+    (mount,) = service["volumes"]
+    assert f"TRIPTYCH_CACHE={mount.split(':')[1]}/" in dockerfile
+
+
+@pytest.mark.slow
+def test_the_health_check_passes_only_while_the_server_is_ready(dockerfile, tiny_gpt2, tmp_path):
+    _, _, code = json.loads(re.search(r"^    CMD (.*)", dockerfile, re.M)[1])
+    with serving(tiny_gpt2, TRIPTYCH_CACHE=str(tmp_path)) as (_, ports, _):
+        check = [sys.executable, "-c", code.replace(str(Ports.http), str(ports.http))]
+        assert subprocess.run(check).returncode == 0
+    assert subprocess.run(check, capture_output=True).returncode == 1

@@ -1,0 +1,74 @@
+"""The device runtimes inside real Triton: torch on the CPU, and tensorrt through its double."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from support import parity
+from support.serving import is_ready, served, wait_until
+from triptych import Client
+from triptych.server.binary import triton_command
+from triptych.server.ports import Ports
+from triptych_export.export import ExportOptions, export
+
+PRETEND = """import sys
+sys.path.insert(0, {tests!r})
+from support.pretend_gpu import pretend_gpu
+pretending = pretend_gpu({repository!r})
+pretending.__enter__()
+"""
+
+
+@pytest.fixture(scope="module", params=["torch", pytest.param("tensorrt", marks=pytest.mark.slow)])
+def client(request, tiny_export, tmp_path_factory, root):
+    repository = tmp_path_factory.mktemp("served") / "models"
+    shutil.copytree(tiny_export(request.param), repository)
+    for folder in {plan.parent for plan in repository.rglob("*.plan")}:
+        start = PRETEND.format(tests=str(root / "tests"), repository=str(repository))
+        (folder / "model.py").write_text(start + (folder / "model.py").read_text())
+    with served(repository, max_batch_sequences=6, max_mixed_prefill_tokens=40) as server:
+        yield server.client
+
+
+def test_text_equals_transformers_alone_and_in_company(client, small_oracle):
+    parity.check_generation(client, "eyes", small_oracle)
+
+
+def test_vectors_and_scores_equal_transformers(client, small_oracle):
+    parity.check_vectors(client, "eyes", small_oracle, 1e-4)
+
+
+def test_a_bad_id_never_reaches_the_device(client):
+    parity.check_a_bad_id_harms_nobody(client, "eyes")
+
+
+@pytest.mark.slow
+def test_real_weights_on_torch_caption_and_a_cancelled_stream_stops(tmp_path, oracle):
+    from triptych_export.samples.drawings import stop_sign
+
+    manifest = export("starter", tmp_path / "models", ExportOptions(runtime="torch"))
+    assert set(manifest.precisions.values()) == {"fp32"}
+    with served(tmp_path / "models", max_batch_sequences=2) as server:
+        caption = server.client.generate("starter", image=stop_sign())
+        assert (caption.text, caption.token_ids) == oracle.generate(image=stop_sign())
+        stream = server.client.stream("starter", "Hello", max_tokens=900, ignore_eos=True)
+        next(stream)
+        stream.close()
+        assert server.settled("triptych_steps_total", "starter") < 100
+
+
+def test_a_plain_tritonserver_serves_an_export(eyes_repository, small_oracle, tmp_path):
+    """Only the wheel's server is told where its backend lies. NVIDIA's container knows."""
+    (command, environment), ports = triton_command(tmp_path), Ports.free()
+    kept = {name: environment.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH")}
+    repository = shutil.copytree(eyes_repository, tmp_path / "models")
+    command += [f"--model-repository={repository}", *ports.flags(), "--exit-timeout-secs=1"]
+    with subprocess.Popen(command, env=kept, cwd="/") as server:
+        try:
+            wait_until(lambda: server.poll() is not None or is_ready(ports))
+            with Client(ports.url(ports.grpc), 60) as client:
+                answer = client.generate("eyes", image=parity.PICTURES[0], max_tokens=16)
+        finally:
+            server.terminate()
+    assert answer.token_ids == small_oracle.generate(image=parity.PICTURES[0])[1]
