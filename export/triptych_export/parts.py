@@ -64,17 +64,19 @@ class LanguagePart:
         """Fastest first. Rounding does the most harm in the first block, and then in the last."""
         if precision != "int8":
             return [(Precision(precision),)]
-        sizes = self._calibrate()
         first, last = "blocks.0", f"blocks.{self._spec.layers - 1}"
-        if self._runtime == "onnxruntime":
-            floats, block = "fp32", 32
-            recipes = [Int8(sizes, 128), Int8(sizes, 128, fine=(first, last))]
-        else:
-            floats, block, recipes = "fp16", None, [Int8(sizes, None)]
-        recipes.append(Int8(sizes, block, wide=(first,)))
+        if self._runtime == "tensorrt":
+            wides = [(), (first,), (first, last, "blocks.*.down")]
+            return [(Precision("fp16", Int8({}, None, wide=wide)),) for wide in wides]
+        sizes = self._calibrate()
+        recipes = [
+            Int8(sizes, 128),
+            Int8(sizes, 128, fine=(first, last)),
+            Int8(sizes, 32, wide=(first,)),
+        ]
         if self._spec.layers > 2:
-            recipes.append(Int8(sizes, block, wide=(first, last, "head")))
-        return [(Precision(floats, recipe),) for recipe in recipes]
+            recipes.append(Int8(sizes, 32, wide=(first, last, "head")))
+        return [(Precision("fp32", recipe),) for recipe in recipes]
 
     def _calibrate(self) -> ChannelSizes:
         say("Calibrating the language model")
@@ -122,7 +124,7 @@ class VisionPart:
             return
         tower = rest = Precision("fp16" if precision == "int8" else precision)
         if precision == "int8":
-            tower = Precision("fp16", Int8(self._calibration[0], None))
+            tower = Precision("fp16", Int8({}, None))
         if rest != _FP32:
             on_cpu = layout.runtime_of(self._manifest, "projection") == "onnxruntime"
             yield tower, rest, _FP32 if on_cpu else rest

@@ -82,6 +82,25 @@ def test_replays_write_the_references_text_with_one_wait_a_step(captured, oracle
     assert counts["capture"] == 0
 
 
+def test_steps_run_ahead_cost_nothing_extra_and_a_cancelled_one_leaves_no_trace(captured):
+    bench, device = captured
+    before = device.counts["replay"]
+    alone = bench.generate([4, 5, 6], tiny.CONTEXT - 3)
+    bench.engine.step()
+    assert device.counts["replay"] - before == 2
+    bench.drain()
+    assert device.counts["replay"] - before == len(alone.ids) == tiny.CONTEXT - 3
+
+    leaving = bench.generate([7, 7], 50)
+    bench.engine.step()
+    leaving.is_cancelled = True
+    bench.drain()
+    assert not bench.engine.decoder._cache.tensors[:, :, :, : tiny.CONTEXT].any()
+    in_its_slot = bench.generate([4, 5, 6], 9)
+    bench.drain()
+    assert in_its_slot.ids == alone.ids[:9]
+
+
 def test_a_seed_gives_the_tokens_that_it_gives_on_onnx_runtime(captured, eyes_repository):
     found = []
     for bench in (captured[0], Bench(eyes_repository)):

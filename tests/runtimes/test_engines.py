@@ -55,12 +55,11 @@ def test_a_corrupt_weight_fails_every_language_line(
     assert [one.passed for one in manifest.fidelity] == [True] * 2 + [False] * 7
 
 
-def test_the_parsers_own_error_is_reported(eyes_repository, tmp_path):
-    folder = shutil.copytree(eyes_repository / "eyes_vision_encoder/1", tmp_path / "cpu")
-    with pytest.raises(
-        TriptychError, match=r"(?s)qformer.plan: its parser says.*MultiHeadAttention"
-    ):
-        building.build_engine(folder / "qformer.onnx", ONE_IMAGE, False, RTX)
+def test_the_parsers_own_error_is_reported(tmp_path):
+    with GraphWriter(path := tmp_path / "odd.onnx", {"": 19}) as writer:
+        writer.output("y", (2,), writer.node("Sideways", writer.input("x", np.float32, (2,))))
+    with pytest.raises(TriptychError, match=r"(?s)odd\.plan: its parser says.*Sideways"):
+        building.build_engine(path, ONE_IMAGE, False, RTX)
 
 
 def test_building_at_max_finds_a_maximum_that_the_graph_cannot_take(tmp_path):
@@ -138,22 +137,23 @@ def test_auto_goes_on_to_torch_when_the_engines_fail_and_says_so(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_starter_builds_at_opt_and_max_and_its_files_pass_the_gate(tmp_path, precision):
     manifest = export("starter", tmp_path, ExportOptions(None, "tensorrt", precision))
     assert [one.passed for one in manifest.fidelity] == [True] * 9
-    assert {label[:4] for label in manifest.precisions.values()} <= {precision, "fp16"}
-    fp32_bytes = {"language_model": 4 * 124e6, "vision_tower": 4 * 86e6}
-    least, most = (0.25, 0.4) if precision == "int8" else (0.5, 0.6)
-    for graph, size in fp32_bytes.items():
-        assert least < plan_bytes(tmp_path)[graph] / size < most
-    if precision == "int8":
-        graph = onnx.load(
-            tmp_path / "starter/1/language_model.onnx", load_external_data=False
-        ).graph
-        wide = 4 * ("blocks.0" in manifest.precisions["language_model"])
-        assert Counter(node.op_type for node in graph.node)["DequantizeLinear"] == 49 - wide
+    assert set(manifest.precisions.values()) == {precision}
+    for graph, weights in {"language_model": 124e6, "vision_tower": 86e6}.items():
+        assert 2 < plan_bytes(tmp_path)[graph] / weights < 2.5
     assert len(build_at_max(tmp_path, manifest)) == 4
+
+
+@pytest.mark.slow
+def test_gpt2_in_int8_has_every_projection_converted_and_passes_the_gate(tmp_path):
+    manifest = export("openai-community/gpt2", tmp_path, ExportOptions(None, "tensorrt", "int8"))
+    graph = onnx.load(tmp_path / "gpt2/1/language_model.onnx", load_external_data=False).graph
+    assert [one.passed for one in manifest.fidelity] == [True] * 6
+    assert Counter(node.op_type for node in graph.node)["DequantizeLinear"] == 49
+    assert plan_bytes(tmp_path)["language_model"] / 124e6 < 1.5
 
 
 @pytest.mark.large

@@ -58,7 +58,7 @@ def test_the_simulation_overflows_and_rounds_as_fp16_does(tmp_path):
 
 
 def with_outliers(size):
-    """GPT-2 has a few residual channels near 3,000, MLP inputs past 40 and huge attention scores."""
+    """GPT-2 has residual channels near 3,000, MLP inputs past 40 and huge attention scores."""
 
     def change(weights):
         weights["transformer.h.0.mlp.c_proj.bias"][[5, 17]] = torch.tensor([size, -size / 2])

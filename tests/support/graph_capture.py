@@ -53,15 +53,17 @@ class _Recorder(TorchDispatchMode):
 
 
 class CapturingDevice(Device):
-    """Like a GPU's, its downloads hold nonsense until `synchronize`."""
+    """As on a GPU, downloads hold nonsense until waited for, and graphs share their memory."""
 
     captures = True
+    works_apart = True
     stream_handle = 7
     recording = None
 
     def __init__(self):
         self.counts = Counter()
         self._downloads = []
+        self._last_result = ()
 
     def upload(self, array, into=None):
         if CapturingDevice.recording is not None:
@@ -72,11 +74,15 @@ class CapturingDevice(Device):
         self._downloads.append((torch.full_like(tensor, -7), tensor.clone()))
         return self._downloads[-1][0]
 
-    def synchronize(self):
-        self.counts["synchronize"] += 1
-        while self._downloads:
-            host, values = self._downloads.pop()
-            host.copy_(values)
+    def mark(self):
+        downloads, self._downloads = self._downloads, []
+
+        def wait():
+            self.counts["synchronize"] += 1
+            for host, values in downloads:
+                host.copy_(values)
+
+        return wait
 
     def capture(self, work):
         self.counts["capture"] += 1
@@ -89,6 +95,9 @@ class CapturingDevice(Device):
             CapturingDevice.recording = None
 
         def replay():
+            for tensor in tree_leaves(self._last_result):
+                tensor.fill_(-7)
+            self._last_result = result
             self.counts["replay"] += 1
             for kernel in kernels:
                 kernel()

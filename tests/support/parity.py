@@ -1,4 +1,4 @@
-"""What any runtime must answer through the server. The GPU's tests and the CPU's both call these."""
+"""What any runtime must answer through the server. Tests on a GPU and on the CPU share these."""
 
 import numpy as np
 import pytest

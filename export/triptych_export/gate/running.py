@@ -84,7 +84,8 @@ class LanguageRunner:
         for one in earlier:
             self._decoder.run([one])
         for position in range(len(prompt), len(prompt) + count):
-            (output,) = self._decoder.run([replace(segment, pick=GREEDY)])
+            continues = len(tokens) + 1 < count
+            (output,) = self._decoder.run([replace(segment, pick=GREEDY, continues=continues)])
             tokens.append(output.token or 0)
             segment = Segment(0, position, tokens[-1:])
         self._decoder.release(0)

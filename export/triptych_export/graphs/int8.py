@@ -1,6 +1,7 @@
 """The arithmetic of int8 weights."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatch
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ class Int8:
     """Weights, and on the CPU each row of activations, get one scale per `block` channels.
 
     Scales never span rows, so a request's answer does not depend on its neighbours in a batch.
-    With no `block`, only weights are int8, with one scale for each output.
+    With no `block`, only weights are int8, with one scale for each output. With no `sizes`,
+    channels are not balanced: where activations are not rounded, that does more harm than good.
     """
 
     sizes: ChannelSizes
@@ -45,7 +47,7 @@ class Int8:
 
 
 def _within(layer: str, modules: tuple[str, ...]) -> bool:
-    return any(f"{layer}.".startswith(f"{module}.") for module in modules)
+    return any(fnmatch(f"{layer}.", f"{module}.*") for module in modules)
 
 
 def balance(size: Tensor, weight: Tensor) -> Tensor:

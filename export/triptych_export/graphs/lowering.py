@@ -31,6 +31,7 @@ class Lowering(ABC):
         self.writer = writer
         self.precision = precision
         self.int8 = precision.int8
+        self.sizes = precision.int8.sizes if precision.int8 else {}
         self.num_quantised = 0
         # Norms whose output is already divided by these factors, for the layers that read it.
         self.balanced: dict[fx.Node, Tensor] = {}
@@ -114,13 +115,11 @@ class Lowering(ABC):
     def layer_norm(self, node: fx.Node, norm: nn.LayerNorm, x: str) -> str:
         scale, shift = self.read(node, "weight"), self.read(node, "bias")
         readers = list(node.users)
-        if self.int8 and all(
+        if self.sizes and all(
             one.op == "call_module" and isinstance(self.leaf(one), nn.Linear) for one in readers
         ):
             weights = torch.cat([self.read(one, "weight") for one in readers])
-            factors = self.balanced[node] = balance(
-                self.int8.sizes[str(readers[0].target)], weights
-            )
+            factors = self.balanced[node] = balance(self.sizes[str(readers[0].target)], weights)
             scale, shift = scale / factors, shift / factors
         affine = self.put(node, "weight", scale), self.put(node, "bias", shift)
         return self.normalise(x, norm, *affine)
@@ -134,8 +133,8 @@ class Lowering(ABC):
         block = self.block(node, weight)
         if (factors := self.balanced.get(node.all_input_nodes[0])) is not None:
             weight = weight * factors
-        elif self.int8 and block:
-            factors = balance(self.int8.sizes[str(node.target)], weight)
+        elif self.sizes and block:
+            factors = balance(self.sizes[str(node.target)], weight)
             x = self.writer.node("Mul", self.wide(x), self.put(node, "balance", 1 / factors))
             weight = weight * factors
         return self.product(node, x, weight, self.read(node, "bias"), block)
@@ -160,8 +159,8 @@ class Lowering(ABC):
         bias = weight @ self.read(node, "norm.bias")
         weight *= self.read(node, "norm.weight")
         factors = torch.ones_like(mean)
-        if self.int8 and block:
-            factors = balance(self.int8.sizes[str(node.target)], weight)
+        if self.sizes and block:
+            factors = balance(self.sizes[str(node.target)], weight)
         scale = self.put(node, "balance", 1 / factors)
         normal = self.normalise(self.take_rows(x, logit_rows), head.norm, scale)
         differences = self.head_product(node, normal, weight.mul_(factors), bias, block)

@@ -74,6 +74,7 @@ class GenerationJob(Job[Piece]):
         if end >= self._num_prompt and options.max_tokens:
             may_stop = end - self._num_prompt >= options.min_tokens
             segment.pick = self._sampler.next_pick(() if may_stop else options.eos_ids)
+            segment.continues = end - self._num_prompt + 1 < options.max_tokens
             if options.logprobs:
                 segment.num_logits = segment.num_logits or 1
         return segment

@@ -33,6 +33,8 @@ class Segment:
 
     The rows are `image_rows` [n, width], then `ids`. The rest says what to give back: the logits of
     the last `num_logits` rows, every row's hidden state, and the token after the last row.
+
+    `continues` promises that the slot's next segment, if it has one, is that token alone.
     """
 
     slot: int
@@ -42,6 +44,7 @@ class Segment:
     num_logits: int = 0
     keep_hidden: bool = False
     pick: Pick | None = None
+    continues: bool = False
 
     def __len__(self) -> int:
         return len(self.ids) if self.image_rows is None else len(self.image_rows) + len(self.ids)

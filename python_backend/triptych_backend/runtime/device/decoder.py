@@ -1,22 +1,32 @@
-"""The language model on a device: all of a step's work is queued, then waited for once."""
+"""The language model on a device: all of a step's work is queued, then waited for once.
 
-from collections.abc import Callable, Iterator, Sequence
+Before that wait, the next decode step is queued too, on tokens that have not left the device. So a
+GPU works while the host records one step and plans the next, which takes about as long.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from triptych_backend.arrays import Floats
 from triptych_backend.runtime.device.cache import DeviceCache
 from triptych_backend.runtime.device.hardware import Device
-from triptych_backend.runtime.device.picking import pick_tokens
-from triptych_backend.runtime.device.step import NOT_FINITE, LanguageNetwork, Step
-from triptych_backend.runtime.protocol import GREEDY, Segment, SegmentOutput
+from triptych_backend.runtime.device.results import Placed, Results
+from triptych_backend.runtime.device.step import LanguageNetwork, Step, StepOutputs
+from triptych_backend.runtime.protocol import Segment, SegmentOutput
 from triptych_contract.manifest import LanguageSpec
 from triptych_contract.step_shapes import Kind, StepShape, StepShapes
 
-# Reads the results of queued work, once the device has done it.
-Pending = Callable[[], list[SegmentOutput]]
+
+@dataclass
+class _Ahead:
+    """A decode step that nobody has asked for yet, and each slot's line in it."""
+
+    outputs: StepOutputs
+    lines: dict[int, int]
 
 
 class DeviceDecoder:
@@ -33,29 +43,40 @@ class DeviceDecoder:
         self._device = device
         self._table = device.upload(table).to(network.embeds_dtype)
         self._cache = DeviceCache(spec, shapes, network.cache_dtype, device.where)
+        self._next_ids = torch.zeros(shapes.lines, dtype=torch.int64, device=device.where)
+        self._ahead: _Ahead | None = None
         self._steps: dict[StepShape, Step] = {}
         if device.captures:
             for shape in shapes.fixed():
                 self._step(shape)
 
     def release(self, slot: int) -> None:
+        if self._ahead:
+            self._ahead.lines.pop(slot, None)
         with self._device.active():
             self._cache.release(slot)
 
     def run(self, segments: Sequence[Segment]) -> list[SegmentOutput]:
-        cache = self._cache
+        ahead, self._ahead = self._ahead, None
+        done = ahead.lines if ahead else {}
+        rest = [one for one in segments if one.slot not in done]
         with self._device.active():
-            for segment in segments:
-                cache.claim(segment.slot, segment.start + len(segment))
-            cache.compact()
-            queued = [(group, self._queue(shape, group)) for shape, group in self._groups(segments)]
-            self._device.synchronize()
-        by_slot = {
-            segment.slot: output
-            for group, read in queued
-            for segment, output in zip(group, read(), strict=True)
-        }
-        return [by_slot[segment.slot] for segment in segments]
+            for one in rest:
+                self._cache.claim(one.slot, one.start + len(one))
+            self._cache.compact()
+            queued = []
+            if ahead and (ready := [one for one in segments if one.slot in done]):
+                lines = [done[one.slot] for one in ready]
+                queued.append(self._collect(Placed(ready, lines, lines), ahead.outputs))
+            queued += [self._queue(shape, group) for shape, group in self._groups(rest)]
+            wait = self._device.mark()
+            if self._device.works_apart:
+                self._ahead = self._queue_ahead([one for one in segments if one.continues])
+            wait()
+        by_slot: dict[int, SegmentOutput] = {}
+        for results in queued:
+            by_slot |= results.read()
+        return [by_slot[one.slot] for one in segments]
 
     def _groups(self, segments: Sequence[Segment]) -> Iterator[tuple[StepShape, list[Segment]]]:
         shapes, decoding, prompts = self._shapes, [], []
@@ -67,7 +88,7 @@ class DeviceDecoder:
             else:
                 yield shapes.chunk(len(one), one.start + len(one), one.num_logits), [one]
         if decoding:
-            lines = 1 + max([self._cache.line_of[one.slot] for one in decoding])
+            lines = 1 + max(self._lines(decoding))
             yield shapes.decode(lines, 1 + max([one.start for one in decoding])), decoding
         prompts.sort(key=len)
         for columns, alike in groupby(prompts, lambda one: shapes.prompts(1, len(one)).columns):
@@ -75,6 +96,10 @@ class DeviceDecoder:
             for first in range(0, len(waiting), shapes.prompt_lines):
                 group = waiting[first : first + shapes.prompt_lines]
                 yield shapes.prompts(len(group), columns), group
+
+    def _lines(self, segments: Sequence[Segment]) -> list[int]:
+        line_of = self._cache.line_of
+        return [line_of[one.slot] for one in segments]
 
     def _step(self, shape: StepShape, first_line: int = 0) -> Step:
         if not (step := self._steps.get(shape)):
@@ -84,58 +109,34 @@ class DeviceDecoder:
                 self._steps[shape] = step
         return step
 
-    def _queue(self, shape: StepShape, group: list[Segment]) -> Pending:
-        lines = [self._cache.line_of[one.slot] for one in group]
+    def _queue(self, shape: StepShape, group: list[Segment]) -> Results:
+        lines = self._lines(group)
         step = self._step(shape, lines[0] if shape.kind is Kind.CHUNK else 0)
         if shape.kind is Kind.DECODE:
-            step.fill_decode(group, lines)
-            return self._fetch(group, lines, lines, *step.run())
+            step.fill_decode(lines, [one.start for one in group], [one.ids[0] for one in group])
+            return self._collect(Placed(group, lines, lines), step.run())
         step.fill_prefill(group, lines)
         places = list(range(len(group)))
         last_rows = [shape.logits - 1] if shape.kind is Kind.CHUNK else places
-        return self._fetch(group, places, last_rows, *step.run())
+        return self._collect(Placed(group, places, last_rows), step.run())
 
-    def _fetch(
-        self,
-        group: list[Segment],
-        places: list[int],
-        last_rows: list[int],
-        hidden: Tensor,
-        logits: Tensor,
-        best: Tensor,
-    ) -> Pending:
-        """Each segment has a line of `hidden` at its place, and logits that end at its last row."""
-        device, download = self._device, self._device.download
-        best, picked = download(best), None
-        special = [
-            (i, one.pick) for i, one in enumerate(group) if one.pick and one.pick is not GREEDY
-        ]
-        if special:
-            rows = device.upload(np.array([last_rows[index] for index, _ in special]))
-            picked = download(pick_tokens(logits[rows], [pick for _, pick in special], device))
-        extras = {
-            index: (
-                download(hidden[place, : len(one)]) if one.keep_hidden else None,
-                download(logits[row + 1 - one.num_logits : row + 1]) if one.num_logits else None,
-            )
-            for index, (one, place, row) in enumerate(zip(group, places, last_rows, strict=True))
-            if one.keep_hidden or one.num_logits
-        }
+    def _collect(self, placed: Placed, outputs: StepOutputs) -> Results:
+        results = Results(placed, outputs, self._device)
+        if self._device.works_apart:
+            if (lines := self._lines(placed.segments)) == placed.last_rows == [*range(len(lines))]:
+                self._next_ids[: len(lines)] = results.tokens[: len(lines)]
+            else:
+                to_lines, from_rows = self._device.upload(np.array([lines, placed.last_rows]))
+                self._next_ids[to_lines] = results.tokens[from_rows]
+        return results
 
-        def read() -> list[SegmentOutput]:
-            tokens = best.tolist()
-            outputs = [
-                SegmentOutput(tokens[row] != NOT_FINITE, tokens[row] if one.pick else None)
-                for one, row in zip(group, last_rows, strict=True)
-            ]
-            if picked is not None:
-                for (index, _), token in zip(special, picked.tolist(), strict=True):
-                    outputs[index].token = token
-            for index, tensors in extras.items():
-                # Copied, so that a slow client holds no pinned memory.
-                arrays = [None if t is None else t.float().numpy().copy() for t in tensors]
-                outputs[index].hidden, outputs[index].logits = arrays
-                outputs[index].finite &= all(a is None or np.isfinite(a).all() for a in arrays)
-            return outputs
-
-        return read
+    def _queue_ahead(self, segments: list[Segment]) -> _Ahead | None:
+        if not segments:
+            return None
+        lines, lengths = self._lines(segments), self._cache.lengths
+        positions = [one.start + len(one) for one in segments]
+        for line, position in zip(lines, positions, strict=True):
+            lengths[line] = position + 1
+        step = self._step(self._shapes.decode(1 + max(lines), 1 + max(positions)))
+        step.fill_decode(lines, positions, self._next_ids)
+        return _Ahead(step.run(), dict(zip([one.slot for one in segments], lines, strict=True)))

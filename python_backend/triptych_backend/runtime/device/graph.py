@@ -34,7 +34,7 @@ class DeviceGraph:
         with device.active():
             device.upload(batch, self._input[:images])
             output = device.download(self._runs[bucket(images, MAX_BATCH_IMAGES)]()[:images])
-            device.synchronize()
+            device.mark()()
         return output.numpy().copy()
 
     def _chain(self, networks: Sequence[ImageNetwork], images: int) -> Callable[[], Tensor]:

@@ -31,6 +31,7 @@ class Device:
     where = torch.device("cpu")
     stream_handle = 0
     captures = False
+    works_apart = False  # Whether it runs queued work while the host goes on.
 
     def active(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -41,11 +42,12 @@ class Device:
         return host if into is None else into.copy_(host)
 
     def download(self, tensor: Tensor) -> Tensor:
-        """A copy on the host, which may be read after the next `synchronize`."""
+        """A copy on the host, which may be read once a later `mark` has been waited for."""
         return tensor.clone()
 
-    def synchronize(self) -> None:
-        """The CPU's work is done when it returns."""
+    def mark(self) -> Callable[[], None]:
+        """A call that waits for the work queued so far, and not for what is queued after."""
+        return lambda: None
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """`work` must read fixed buffers only. Its results last until any captured work runs."""
@@ -54,6 +56,8 @@ class Device:
 
 class Gpu(Device):
     """Has a stream of its own: the default one cannot be captured, and TensorRT syncs on it."""
+
+    works_apart = True
 
     def __init__(self, captures: bool) -> None:
         self.where = torch.device("cuda", torch.cuda.current_device())
@@ -78,8 +82,9 @@ class Gpu(Device):
     def download(self, tensor: Tensor) -> Tensor:
         return tensor.to("cpu", non_blocking=True)
 
-    def synchronize(self) -> None:
-        self._stream.synchronize()
+    def mark(self) -> Callable[[], None]:
+        event: torch.cuda.Event = self._stream.record_event()
+        return event.synchronize
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         if not self.captures:

@@ -76,7 +76,7 @@ def _loading(manifest: Manifest, settings: Settings) -> Iterator[Device]:
     try:
         with device.active():
             yield device
-            device.synchronize()
+            device.mark()()
     except torch.OutOfMemoryError as error:
         raise TriptychError(
             f"{manifest.name} does not fit in the GPU's free memory; the cache takes less with a "

@@ -12,6 +12,7 @@ from triptych_backend.runtime.device.hardware import Device
 from triptych_backend.runtime.protocol import Segment
 from triptych_contract.step_shapes import Kind, StepShape
 
+# In place of a token. It may be looked up before the host sees it, so it is also a valid index.
 NOT_FINITE = -1
 _IMAGE_ROW = -1
 
@@ -33,6 +34,9 @@ class Grid:
 # Gives hidden [lines, columns, width] and fp32 logits [logit rows, vocab], and fills the cache.
 Forward = Callable[[Grid], tuple[Tensor, Tensor]]
 
+# Those two, and each logit row's best token or NOT_FINITE. They last until any other step runs.
+StepOutputs = tuple[Tensor, Tensor, Tensor]
+
 
 class LanguageNetwork(Protocol):
     embeds_dtype: torch.dtype
@@ -43,8 +47,6 @@ class LanguageNetwork(Protocol):
 
 
 class Step:
-    """`run` gives hidden states, logits, and each logit row's best token or NOT_FINITE."""
-
     def __init__(
         self, shape: StepShape, forward: Forward, table: Tensor, spare_row: int, device: Device
     ) -> None:
@@ -64,14 +66,17 @@ class Step:
         )
         self.run = self._work if shape.kind is Kind.CHUNK else device.capture(self._work)
 
-    def fill_decode(self, segments: Sequence[Segment], lines: list[int]) -> None:
+    def fill_decode(self, lines: list[int], rows: list[int], tokens: list[int] | Tensor) -> None:
+        """`tokens` has one for each of `lines`; on the device, one for every line of the cache."""
         values = self._blank.copy()
         ids, positions, cache_lines, cache_rows, logit_rows = values.reshape(5, -1)
         at = np.array(lines)
-        ids[at] = [segment.ids[0] for segment in segments]
-        positions[at] = cache_rows[at] = [segment.start for segment in segments]
+        ids[at] = tokens if isinstance(tokens, list) else 0
+        positions[at] = cache_rows[at] = rows
         cache_lines[at] = logit_rows[at] = at
         self._device.upload(values, self._buffer)
+        if isinstance(tokens, Tensor):
+            self._buffer[: len(ids)] = tokens[: len(ids)]
 
     def fill_prefill(self, segments: Sequence[Segment], lines: list[int]) -> None:
         assert self._image_rows is not None
@@ -91,7 +96,7 @@ class Step:
                 self._device.upload(segment.image_rows, self._image_rows[index, :skip])
         self._device.upload(values, self._buffer)
 
-    def _work(self) -> tuple[Tensor, Tensor, Tensor]:
+    def _work(self) -> StepOutputs:
         ids, positions, cache_lines, cache_rows = self._cells
         if self._image_rows is None:
             embeds = self._table[ids]
