@@ -7,7 +7,7 @@ EXPORTED := model_repository/starter.manifest.json
 export DEMO_IMAGE := $(value IMAGE)
 unexport IMAGE
 
-.PHONY: demo test test-slow test-install test-gpu install export engines engines-large serve check bench
+.PHONY: demo test test-slow test-install test-gpu install tensorrt export engines engines-large serve check bench
 
 demo: $(EXPORTED)
 	@$(BIN)/triptych demo --repository model_repository $${DEMO_IMAGE:+--image "$$DEMO_IMAGE"}
@@ -21,15 +21,20 @@ test-slow: $(INSTALLED)
 test-install: $(INSTALLED)
 	$(BIN)/python -m pytest -m install
 
-test-gpu: $(INSTALLED)
+test-gpu: tensorrt
 	$(BIN)/python -m pytest -m gpu
 
 install: $(INSTALLED)
 
+# TensorRT proper is several GB, and of use only beside a GPU. Without it, the torch runtime runs.
+tensorrt: $(INSTALLED)
+	-@if nvidia-smi -L >/dev/null 2>&1; then \
+	  $(BIN)/python -m pip install --constraint constraints.txt --editable '.[tensorrt]'; fi
+
 export: $(INSTALLED)
 	$(BIN)/triptych export starter --out model_repository
 
-engines: $(INSTALLED)
+engines: tensorrt
 	$(BIN)/triptych export starter --out model_repository --runtime tensorrt
 
 engines-large: $(INSTALLED)
@@ -44,7 +49,7 @@ check: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(INSTALLED)
+bench: tensorrt
 	$(BIN)/triptych bench
 
 $(INSTALLED): pyproject.toml constraints.txt

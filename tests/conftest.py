@@ -62,7 +62,7 @@ def tiny_bridge(tiny_gpt2, tiny_recipe, colour_photos):
 def words_repository(tmp_path_factory, tiny_gpt2):
     """Holds `words`, a tiny GPT-2 in fp32. Do not change it."""
     repository = tmp_path_factory.mktemp("words") / "models"
-    export(str(tiny_gpt2), repository, ExportOptions(precision="fp32"))
+    export(str(tiny_gpt2), repository, ExportOptions(None, "onnxruntime", "fp32"))
     return repository
 
 
@@ -70,7 +70,7 @@ def words_repository(tmp_path_factory, tiny_gpt2):
 def eyes_repository(tmp_path_factory, tiny_bridge):
     """Holds `eyes`, a tiny BLIP-2 in fp32. Do not change it."""
     repository = tmp_path_factory.mktemp("eyes") / "models"
-    export(str(tiny_bridge), repository, ExportOptions(precision="fp32"))
+    export(str(tiny_bridge), repository, ExportOptions(None, "onnxruntime", "fp32"))
     return repository
 
 

@@ -114,7 +114,15 @@ def _choose(
                 written[graph.name] = precision
         labels = {graph: precision.label for graph, precision in written.items()}
         tried = replace(manifest, precisions=manifest.precisions | labels)
-        found = check(folder, tried) if check else []
+        try:
+            found = check(folder, tried) if check else []
+        except RuntimeError as error:  # Which is how torch reports CUDA's and a capture's failures.
+            if not manifest.build.gpu:
+                raise
+            raise TriptychError(
+                f"{part.graphs[0].name} does not run on {manifest.runtime} here; try another "
+                f"--runtime, or --set cuda_graphs=0 ({error})"
+            ) from error
         failures = "; ".join(
             f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
             for one in found

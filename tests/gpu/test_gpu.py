@@ -22,11 +22,9 @@ def runtime(request):
         pytest.skip("torch sees no GPU")
     if request.param == "tensorrt":
         try:
-            package = installed_tensorrt(gpu)
+            installed_tensorrt(gpu)
         except TriptychError as error:
             pytest.skip(str(error))
-        if package.startswith("tensorrt_rtx") and "RTX" not in gpu:
-            pytest.skip(f"tensorrt-rtx is not for {gpu}; install triptych[tensorrt]")
     return request.param
 
 

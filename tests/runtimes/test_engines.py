@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -15,10 +16,11 @@ import torch
 
 from support.engines import build_at_max
 from triptych import TriptychError
+from triptych_backend.runtime.device.step import Step
 from triptych_contract.manifest import Build, read_manifest
 from triptych_export import export as exporting
 from triptych_export import targets
-from triptych_export.engines import building
+from triptych_export.engines import builder, building
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate.verify import verify
 from triptych_export.graphs.writer import GraphWriter
@@ -52,7 +54,7 @@ def test_a_corrupt_weight_fails_every_language_line(
     content[len(content) // 2 :][:20_000] = 0x44
     content.flush()
     (manifest,) = verify(copy, source=str(tiny_bridge))
-    assert [one.passed for one in manifest.fidelity] == [True] * 2 + [False] * 7
+    assert [one.passed for one in manifest.fidelity] == [True] * 2 + [False] * 8
 
 
 def test_the_parsers_own_error_is_reported(tmp_path):
@@ -92,6 +94,16 @@ def test_timings_are_kept_and_damaged_ones_replaced(tiny_export, tmp_path, monke
     timings.write_bytes(b"damaged")
     building.build_engine(folder / "projection.onnx", ONE_IMAGE, True, RTX)
     assert timings.stat().st_size == size
+    config = Mock()
+    builder._attach_timings(config, timings)
+    config.create_timing_cache.assert_called_once_with(timings.read_bytes())
+
+
+def test_the_gate_catches_a_step_that_picks_the_wrong_token(tiny_gpt2, tmp_path, monkeypatch):
+    work = Step._work
+    monkeypatch.setattr(Step, "_work", lambda self: (*work(self)[:2], work(self)[2] * 0))
+    with pytest.raises(TriptychError, match="fp16: greedy text"):
+        export(str(tiny_gpt2), tmp_path / "out", ExportOptions(None, "torch", "fp16"))
 
 
 @pytest.mark.parametrize(
@@ -99,6 +111,7 @@ def test_timings_are_kept_and_damaged_ones_replaced(tiny_export, tmp_path, monke
     [
         (None, {"tensorrt_rtx": "1.7"}, "auto", ["onnxruntime on the CPU"]),
         ("H100", {}, "auto", ["torch on H100"]),
+        ("H100", {"tensorrt_rtx": "1.7"}, "auto", ["torch on H100"]),
         ("H100", {}, "int8", ["onnxruntime on the CPU"]),
         ("H100", {"tensorrt": "10.11.0"}, "auto", ["torch on H100"]),
         ("L4", {"tensorrt_rtx": "1.7"}, "bf16", ["tensorrt_rtx 1.7 on L4", "torch on L4"]),
@@ -112,6 +125,9 @@ def test_timings_are_kept_and_damaged_ones_replaced(tiny_export, tmp_path, monke
 )
 def test_what_auto_takes(monkeypatch, gpu, installed, precision, expected):
     monkeypatch.setattr(targets, "gpu_name", lambda: gpu)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_capability", lambda: {"H100": (9, 0), "L4": (8, 9)}[gpu]
+    )
     for package in ("tensorrt", "tensorrt_rtx"):
         fake = SimpleNamespace(__version__=installed.get(package), __spec__=package)
         monkeypatch.setitem(sys.modules, package, fake if package in installed else None)
@@ -140,7 +156,7 @@ def test_auto_goes_on_to_torch_when_the_engines_fail_and_says_so(
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_starter_builds_at_opt_and_max_and_its_files_pass_the_gate(tmp_path, precision):
     manifest = export("starter", tmp_path, ExportOptions(None, "tensorrt", precision))
-    assert [one.passed for one in manifest.fidelity] == [True] * 9
+    assert [one.passed for one in manifest.fidelity] == [True] * 10
     assert set(manifest.precisions.values()) == {precision}
     for graph, weights in {"language_model": 124e6, "vision_tower": 86e6}.items():
         assert 2 < plan_bytes(tmp_path)[graph] / weights < 2.5
@@ -151,7 +167,7 @@ def test_starter_builds_at_opt_and_max_and_its_files_pass_the_gate(tmp_path, pre
 def test_gpt2_in_int8_has_every_projection_converted_and_passes_the_gate(tmp_path):
     manifest = export("openai-community/gpt2", tmp_path, ExportOptions(None, "tensorrt", "int8"))
     graph = onnx.load(tmp_path / "gpt2/1/language_model.onnx", load_external_data=False).graph
-    assert [one.passed for one in manifest.fidelity] == [True] * 6
+    assert [one.passed for one in manifest.fidelity] == [True] * 7
     assert Counter(node.op_type for node in graph.node)["DequantizeLinear"] == 49
     assert plan_bytes(tmp_path)["language_model"] / 124e6 < 1.5
 

@@ -27,9 +27,10 @@ def manifest(repository):
     return read_manifest(repository, "eyes")
 
 
-@pytest.fixture
-def projection(repository, manifest):
-    with pretend_gpu(repository) as device:
+@pytest.fixture(params=["tensorrt", "tensorrt_rtx"])
+def projection(request, repository, manifest):
+    manifest = replace(manifest, build=Build("L4", f"{request.param} 1"))
+    with pretend_gpu(repository, "L4", request.param, version="1") as device:
         return TensorRtEngine(repository / "eyes_projection/1/projection.plan", manifest, device)
 
 

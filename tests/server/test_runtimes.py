@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from support import parity
-from support.serving import is_ready, served, wait_until
-from triptych import Client
+from support.serving import is_ready, served, serving, wait_until
+from triptych import Client, InternalError
 from triptych.server.binary import triton_command
 from triptych.server.ports import Ports
 from triptych_export.export import ExportOptions, export
@@ -72,3 +72,29 @@ def test_a_plain_tritonserver_serves_an_export(eyes_repository, small_oracle, tm
         finally:
             server.terminate()
     assert answer.token_ids == small_oracle.generate(image=parity.PICTURES[0])[1]
+
+
+LOSE_THE_DEVICE = """from triptych_backend.runtime import onnx_decoder, protocol
+run = onnx_decoder.OnnxDecoder.run
+def run_until_13(self, segments):
+    if list(segments[0].ids) == [13]:
+        raise protocol.DeviceLost("the GPU has failed")
+    return run(self, segments)
+onnx_decoder.OnnxDecoder.run = run_until_13
+"""
+
+
+@pytest.mark.slow
+def test_a_stage_that_loses_its_device_answers_and_is_restarted(words_repository, tmp_path, capfd):
+    model = shutil.copytree(words_repository, tmp_path / "models") / "words/1/model.py"
+    model.write_text(LOSE_THE_DEVICE + model.read_text())
+    with serving(tmp_path / "models") as (_, ports, client):
+        with pytest.raises(InternalError, match="the GPU has failed"):
+            client.generate("words", [13])
+        wait_until(lambda: "Restarting" in capfd.readouterr().err)
+        wait_until(lambda: not is_ready(ports))
+        wait_until(lambda: is_ready(ports))
+        with Client(ports.url(ports.grpc), 60) as again:
+            assert (
+                again.generate("words", [1], max_tokens=2, ignore_eos=True).num_output_tokens == 2
+            )

@@ -31,9 +31,14 @@ _TYPES = {
 _ALIGNMENT = 64
 
 
+def _packages(owner, name):
+    only_rtx = owner == "IRuntimeConfig" or name == "create_runtime_config"
+    return (tensorrt_rtx,) if only_rtx else REAL_PACKAGES
+
+
 def check_call(owner, method, arguments):
     """pybind11 keeps a method's signatures in its docstring."""
-    for package in REAL_PACKAGES:
+    for package in _packages(owner, method):
         doc = getattr(getattr(package, owner), method).__doc__
         signatures = re.findall(rf"^(?:\d+\. )?{method}\(self: [\w.]+(.*)\) ->", doc, re.M)
         if not any(_accepts(signature, arguments) for signature in signatures):
@@ -41,7 +46,7 @@ def check_call(owner, method, arguments):
 
 
 def _accepts(signature, arguments):
-    parameters = re.findall(r", \w+: ([\w.]+)[^,=]*( = )?", signature)
+    parameters = re.findall(r", \w+: ([\w.:]+)[^,=]*( = )?", signature)
     words = {str: "str", int: "int", tuple: "tuple", bytes: "buffer", Logger: "ilogger"}
     return sum(not default for _, default in parameters) <= len(arguments) <= len(
         parameters
@@ -58,7 +63,7 @@ class _Checked:
         found, owner = object.__getattribute__(self, name), type(self).__name__
         if name.startswith("_"):
             return found
-        for package in REAL_PACKAGES:
+        for package in _packages(owner, name):
             getattr(getattr(package, owner), name)
         if not callable(found):
             return found
@@ -103,8 +108,31 @@ class ICudaEngine(_Checked):
     def get_tensor_shape(self, name):
         return tensorrt_lean.Dims(self._graph.ports[name].shape)
 
-    def create_execution_context(self, strategy):
+    def create_runtime_config(self):
+        return IRuntimeConfig()
+
+    def create_execution_context(self, options):
+        strategy = options._strategy if isinstance(options, IRuntimeConfig) else options
         return IExecutionContext(self, strategy.name != "USER_MANAGED")
+
+
+class IRuntimeCache:
+    pass
+
+
+class IRuntimeConfig(_Checked):
+    def __setattr__(self, name, value):
+        assert name.startswith("_") or hasattr(tensorrt_rtx.IRuntimeConfig, name)
+        super().__setattr__(name, value)
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
+
+    def create_runtime_cache(self):
+        return IRuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        return True
 
 
 class IExecutionContext(_Checked):
@@ -170,7 +198,7 @@ class IExecutionContext(_Checked):
         graph.bind(self._profile, tensors, keep=False)()
 
 
-def module(search, version=tensorrt_rtx.__version__):
+def module(search, package, version=tensorrt_rtx.__version__):
     """A stand-in for the package. It can load the plans of the repositories under `search`."""
 
     class Runtime(_Checked):
@@ -185,10 +213,12 @@ def module(search, version=tensorrt_rtx.__version__):
                     return ICudaEngine(plan, engine_ranges(manifest, plan.stem))
             return None
 
+    kernels = "DynamicShapesKernelSpecializationStrategy"
     return type(
         "FakeTensorRt",
         (),
         {
+            **({kernels: getattr(tensorrt_rtx, kernels)} if package == "tensorrt_rtx" else {}),
             "__version__": version,
             "Logger": Logger,
             "Runtime": Runtime,

@@ -15,7 +15,7 @@ def pretend_gpu(repository, name="Pretend GPU", package="tensorrt_rtx", **option
     """Yields the device. What is loaded inside goes on working outside."""
     device = CapturingDevice()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, package, fake_tensorrt.module(repository, **options))
+        patch.setitem(sys.modules, package, fake_tensorrt.module(repository, package, **options))
         patch.setattr(tensorrt_engine, "gpu_name", lambda: name)
         patch.setattr(loading, "open_device", lambda settings: device)
         yield device

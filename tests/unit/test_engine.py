@@ -6,6 +6,7 @@ import pytest
 from support import tiny
 from support.stepping import Bench, Recorder
 from triptych_backend.engine.job import HiddenStateJob, Prompt
+from triptych_backend.runtime.protocol import DeviceLost
 from triptych_contract.errors import Cancelled, InternalError
 
 
@@ -90,3 +91,15 @@ def test_a_failed_step_ends_its_requests_and_the_engine_goes_on(words_repository
     bench.drain()
     assert [type(error) for error in failed.errors] == [InternalError]
     assert (len(later.ids), bench.engine.scheduler.num_reserved) == (5, 0)
+
+
+def test_a_lost_device_ends_every_request(words_repository):
+    def lost(_):
+        raise DeviceLost("the GPU has failed")
+
+    bench = Bench(words_repository, max_batch_sequences=2)
+    recorders = [bench.generate([1], 5) for _ in range(4)]
+    bench.engine.step()
+    bench.engine.decoder.run = bench.engine.decoder.release = lost
+    bench.drain()
+    assert [[type(error) for error in one.errors] for one in recorders] == [[DeviceLost]] * 4

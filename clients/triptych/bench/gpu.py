@@ -1,5 +1,6 @@
 """The GPU runtimes through the server, beside transformers in fp16 on the same GPU."""
 
+import gc
 import io
 import random
 import statistics
@@ -123,6 +124,7 @@ def _servers(source: str, runtimes: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 @contextmanager
 def _serving(repository: Path) -> Iterator[str]:
+    gc.collect()
     torch.cuda.empty_cache()
     with TritonServer([repository], ports := Ports.free()):
         yield ports.url(ports.grpc)

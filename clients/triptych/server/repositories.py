@@ -5,7 +5,7 @@ import importlib.metadata
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from triptych_contract.errors import TriptychError
@@ -14,11 +14,16 @@ from triptych_contract.manifest import default_name, exports_in, read_manifest
 from triptych_export import STARTER, STARTER_FOLDER
 from triptych_export.staging import finish_interrupted_export
 
+# On a GPU these shape the engines, or decide whether the gate can run at all.
+_BUILT_IN = ("max_batch_sequences", "max_batch_tokens", "cuda_graphs")
 
-def resolve(arguments: Sequence[str]) -> dict[Path, list[str]]:
+
+def resolve(
+    arguments: Sequence[str], settings: Mapping[str, int] | None = None
+) -> dict[Path, list[str]]:
     """Each repository, with the names of its exports."""
     found: dict[Path, list[str]] = {}
-    for repository in dict.fromkeys(_repository(argument) for argument in arguments):
+    for repository in dict.fromkeys(_repository(argument, settings) for argument in arguments):
         for name in (names := exports_in(repository)):
             read_manifest(repository, name)
             if any(name in others for others in found.values()):
@@ -29,19 +34,23 @@ def resolve(arguments: Sequence[str]) -> dict[Path, list[str]]:
     return found
 
 
-def cached_export(source: str) -> Path:
+def cached_export(source: str, settings: Mapping[str, int] | None = None) -> Path:
     """A repository in the cache that holds this source at the default precision."""
-    repository = cache_folder() / f"{default_name(source)}-{_fingerprint(source)}"
+    gpu = _gpu_facts()
+    flags = [
+        f"--set={k}={v}" for k, v in sorted((settings or {}).items()) if gpu and k in _BUILT_IN
+    ]
+    repository = cache_folder() / f"{default_name(source)}-{_fingerprint(source, [*gpu, *flags])}"
     finish_interrupted_export(repository)
     if not exports_in(repository):
-        run_export(source, repository)
+        run_export(source, repository, flags)
     return repository
 
 
-def run_export(source: str, repository: Path) -> None:
+def run_export(source: str, repository: Path, flags: Sequence[str] = ()) -> None:
     """In a process of its own, so that torch does not stay in the server's memory."""
     command = [sys.executable, "-P", "-m", "triptych", "export", "--out", str(repository)]
-    with subprocess.Popen([*command, "--", source], stdout=sys.__stderr__) as child:
+    with subprocess.Popen([*command, *flags, "--", source], stdout=sys.__stderr__) as child:
         try:
             child.wait()
         except BaseException:
@@ -54,7 +63,7 @@ def run_export(source: str, repository: Path) -> None:
         raise SystemExit(child.returncode)  # It has said why.
 
 
-def _repository(argument: str) -> Path:
+def _repository(argument: str, settings: Mapping[str, int] | None) -> Path:
     folder = Path(argument).expanduser()
     if argument != STARTER and folder.is_dir():
         finish_interrupted_export(folder)
@@ -70,12 +79,12 @@ def _repository(argument: str) -> Path:
             raise TriptychError(
                 f"{argument} has model configs but no export; fill it with `triptych export`"
             )
-    return cached_export(argument)
+    return cached_export(argument, settings)
 
 
 def _gpu_facts() -> list[object]:
     """Found without torch, which would stay in the server's memory."""
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         names = subprocess.run(query, capture_output=True, check=True, timeout=30).stdout
     except (OSError, subprocess.SubprocessError):
@@ -85,9 +94,9 @@ def _gpu_facts() -> list[object]:
     return [names, visible, sorted(p for p in packages if p[0].startswith(("tensorrt", "torch")))]
 
 
-def _fingerprint(source: str) -> str:
-    """Changes with the release, the GPU, TensorRT's build, and any file of a local source."""
-    facts: list[object] = [importlib.metadata.version("triptych"), *_gpu_facts()]
+def _fingerprint(source: str, machine: Sequence[object]) -> str:
+    """Changes with the release, `machine`, and any file of a local source."""
+    facts: list[object] = [importlib.metadata.version("triptych"), *machine]
     folder = Path(source).expanduser()
     if source == STARTER:
         facts.append((STARTER_FOLDER / "bridge.json").read_bytes())

@@ -18,7 +18,7 @@ _WITHIN_S = 300
 def serve(arguments: Sequence[str], ports: Ports, settings: Mapping[str, int]) -> NoReturn:
     """Runs until an exception, such as the one that a signal raises, takes Triton down."""
     ports.check_free()
-    repositories = resolve(arguments)
+    repositories = resolve(arguments, settings)
     names = ", ".join(
         f"{name} ({read_manifest(repository, name).runtime})"
         for repository, some in repositories.items()

@@ -51,6 +51,9 @@ def build(trt: Any, job: BuildJob) -> None:
     config = builder.create_builder_config()
     if job.exact:
         config.clear_flag(trt.BuilderFlag.TF32)
+    # tensorrt-rtx needs this before an engine can be captured in a CUDA graph.
+    if hasattr(trt.BuilderFlag, "REQUIRE_USER_ALLOCATION"):
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     for shapes in job.profiles:
         profile = builder.create_optimization_profile()
         for name, (least, tuned, most) in shapes.items():

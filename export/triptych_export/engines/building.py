@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
+import torch
 
 from triptych_backend.runtime.device.tensorrt_engine import PACKAGES
 from triptych_contract import layout
@@ -24,14 +25,20 @@ from triptych_export.progress import say
 # The values of a graph's named dimensions: the smallest, those to tune for, and the largest.
 Range = Sequence[Mapping[str, int]]
 _OLDEST = (10, 12)
+_RTX_GENERATIONS = (8, 12)  # Major compute capabilities: Ampere and Ada, and consumer Blackwell.
 _SAY_EVERY_S = 30
 
 
 def installed_tensorrt(gpu: str | None) -> str:
     """The module and version of the package that can build here, as the manifest records them."""
     installed = [package for package in PACKAGES if importlib.util.find_spec(package)]
-    if not (usable := [package for package in installed if gpu or package != "tensorrt"]):
-        reason = "tensorrt builds only on a GPU" if installed else "TensorRT is not installed"
+    unable = {}
+    if not gpu:
+        unable["tensorrt"] = "tensorrt builds only on a GPU"
+    elif torch.cuda.get_device_capability()[0] not in _RTX_GENERATIONS:
+        unable["tensorrt_rtx"] = f"tensorrt-rtx has no target for {gpu}"
+    if not (usable := [package for package in installed if package not in unable]):
+        reason = unable[installed[0]] if installed else "TensorRT is not installed"
         raise TriptychError(
             f"{reason}: pip install 'triptych[tensorrt]' on the machine that will serve, or "
             "'triptych[tensorrt-rtx]' to build for RTX cards with no GPU"

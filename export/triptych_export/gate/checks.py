@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -46,6 +48,8 @@ class Gate:
     ) -> None:
         self._source = source
         self._windows = token_windows(source, samples.prose() if text is None else text)
+        ids = [token for window in self._windows for token in window]
+        self._longest = ids[: source.language_spec().context_tokens]
         self._after_image = [source.language_model.bos_id or 0, *self._windows[0][:4]]
         self._images = list(images) or [draw() for draw in drawings.JUDGED]
         self._image_rows: dict[object, list[Tensor]] = {}
@@ -68,8 +72,8 @@ class Gate:
         found.append(compare.relative_error("embeddings", units[0], units[1], exact))
         if manifest.runtime != "onnxruntime":
             found.append(self._in_a_batch(runner, exact))
-        if exact:
-            found.append(self._greedy_text(runner, manifest.language.context_tokens))
+        if exact or manifest.runtime != "onnxruntime":
+            found.append(self._greedy_text(runner, manifest.language.context_tokens, exact))
         if image_rows:
             after = [runner.read(self._after_image, rows.numpy())[0] for rows in image_rows]
             exact = exact and _exact_vision(manifest)
@@ -101,20 +105,23 @@ class Gate:
         )
         if key not in self._image_rows:
             graphs = image_graphs(repository, manifest)
-            rows = []
-            for image in track(self._images, "Comparing the image rows with transformers"):
-                batch = to_pixel_values(image, manifest.vision.pixels)[None]
+            rows: list[Tensor] = []
+            # One alone and the rest together, since batches take other kernels.
+            starts = range(1, len(self._images), layout.MAX_BATCH_IMAGES)
+            groups = [self._images[a:b] for a, b in pairwise([0, *starts, len(self._images)])]
+            for group in track(groups, "Comparing the image rows with transformers"):
+                batch = np.stack([to_pixel_values(one, manifest.vision.pixels) for one in group])
                 for graph in graphs:
                     batch = graph(batch)
-                rows.append(torch.from_numpy(batch[0]))
+                rows += torch.from_numpy(batch)
             self._image_rows = {key: rows}
         return self._image_rows[key]
 
     def _in_a_batch(self, runner: LanguageRunner, exact: bool) -> Measurement:
-        """A device has other kernels, and an engine other profiles, for several sequences."""
-        cases = [(n % len(self._windows), 11 + 3 * (n % 7)) for n in range(runner.num_slots)]
-        ours = runner.read_together([self._windows[window][:count] for window, count in cases])
-        theirs = [self._their_hidden[window][:count] for window, count in cases]
+        """A device has other kernels for several sequences, and for each length of attention."""
+        cases = [(n % len(self._windows), 11 + 3 * (n % 7)) for n in range(1, runner.num_slots)]
+        ours = runner.read_together([self._longest, *(self._windows[w][:n] for w, n in cases)])
+        theirs = [self._their_longest, *(self._their_hidden[w][:n] for w, n in cases)]
         return compare.relative_error("hidden states in a batch", ours, theirs, exact)
 
     def _their_states(self, image_rows: list[Tensor]) -> list[Tensor]:
@@ -123,17 +130,15 @@ class Gate:
         batches = torch.stack([torch.cat([rows, text]) for rows in image_rows]).split(32)
         return [one for batch in batches for one in body(inputs_embeds=batch).last_hidden_state]
 
-    def _greedy_text(self, runner: LanguageRunner, context_tokens: int) -> Measurement:
+    def _greedy_text(self, runner: LanguageRunner, context_tokens: int, exact: bool) -> Measurement:
         prompts = [ids[: min(16, context_tokens // 2)] for ids in self._windows[:2]]
         count = min(_GREEDY_TOKENS, context_tokens // 2)
         ours = [runner.greedy(prompt, count) for prompt in prompts]
-        return compare.same_text(ours, list(map(self._their_choices, prompts, ours)))
-
-    def _their_choices(self, prompt: list[int], tokens: list[int]) -> list[int]:
-        """The reference's top token at each step. It equals `tokens` if greedy decoding would."""
-        logits = self._model(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits
-        choices: list[int] = logits[0, -len(tokens) :].argmax(-1).tolist()
-        return choices
+        theirs = [
+            self._model(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits[0, -count:]
+            for prompt, tokens in zip(prompts, ours, strict=True)
+        ]
+        return compare.greedy_text(ours, theirs, exact)
 
     @cached_property
     def _model(self) -> Any:
@@ -147,6 +152,12 @@ class Gate:
             body(torch.tensor([ids]), use_cache=False).last_hidden_state[0]
             for ids in track(self._windows, "Running the reference language model")
         ]
+
+    @cached_property
+    def _their_longest(self) -> Tensor:
+        output = self._model.transformer(torch.tensor([self._longest]), use_cache=False)
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
 
     @cached_property
     def _their_states_after_images(self) -> list[Tensor]:

@@ -24,9 +24,18 @@ def relative_error(
     return Measurement(f"{name}: relative L2 error", error, "at most", 1e-4 if exact else 0.03)
 
 
-def same_text(ours: Sequence[list[int]], theirs: Sequence[list[int]]) -> Measurement:
-    share = sum(a == b for a, b in zip(ours, theirs, strict=True)) / len(theirs)
-    return Measurement("greedy text: share of prompts the same", share, "at least", 1.0)
+def greedy_text(ours: Sequence[list[int]], theirs: Sequence[Tensor], exact: bool) -> Measurement:
+    """Our tokens, against the reference's logits at each of those steps.
+
+    Below fp32 a near tie may go either way, so the measure is how much less likely our choices are.
+    """
+    if exact:
+        same = [a == b.argmax(-1).tolist() for a, b in zip(ours, theirs, strict=True)]
+        share = sum(same) / len(same)
+        return Measurement("greedy text: share of prompts the same", share, "at least", 1.0)
+    logits, tokens = torch.cat([*theirs]), torch.tensor(ours).view(-1, 1)
+    loss = _number((logits.amax(-1, keepdim=True) - logits.gather(1, tokens)).mean())
+    return Measurement("greedy text: mean log-probability lost", loss, "at most", 0.02)
 
 
 @dataclass

@@ -86,7 +86,7 @@ class LanguageRunner:
         for position in range(len(prompt), len(prompt) + count):
             continues = len(tokens) + 1 < count
             (output,) = self._decoder.run([replace(segment, pick=GREEDY, continues=continues)])
-            tokens.append(output.token or 0)
+            tokens.append(max(0, output.token or 0))
             segment = Segment(0, position, tokens[-1:])
         self._decoder.release(0)
         return tokens

@@ -7,7 +7,7 @@ from typing import Any
 
 from triptych_backend.engine.job import Job
 from triptych_backend.engine.scheduler import Entry, Scheduler
-from triptych_backend.runtime.protocol import Decoder, Segment, SegmentOutput
+from triptych_backend.runtime.protocol import Decoder, DeviceLost, Segment, SegmentOutput
 from triptych_contract.errors import Cancelled, InternalError, RequestError
 from triptych_contract.settings import Settings
 
@@ -45,8 +45,9 @@ class Engine:
             outputs = self.decoder.run([self._segment(*item) for item in plan.items()])
         except Exception as error:
             _log.exception("a step failed")
+            failure = InternalError(f"the language model failed: {error}")
             for entry in plan:
-                self._end(entry, InternalError(f"the language model failed: {error}"))
+                self._end(entry, error if isinstance(error, DeviceLost) else failure)
             return
         for (entry, count), output in zip(plan.items(), outputs, strict=True):
             self._record(entry, count, output)
@@ -92,7 +93,10 @@ class Engine:
 
     def _end(self, entry: JobEntry, error: RequestError | None = None) -> None:
         self.scheduler.remove(entry)
-        if entry.slot is not None:
-            self.decoder.release(entry.slot)
         if error:
             entry.owner.listener.fail(error)
+        if entry.slot is not None:
+            try:
+                self.decoder.release(entry.slot)
+            except Exception:  # The other requests must still be ended; the next step reports it.
+                _log.exception("a cache slot could not be released")

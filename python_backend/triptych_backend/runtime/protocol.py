@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from triptych_backend.arrays import Floats
+from triptych_contract.errors import InternalError
+
+
+class DeviceLost(InternalError):
+    """Every later call in this process would fail too, so the stage must be started again."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The only code that differs between a GPU and the CPU."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy.typing as npt
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from triptych_backend.runtime.cores import usable_cores
+from triptych_backend.runtime.protocol import DeviceLost
 from triptych_contract.settings import Settings
 
 Result = TypeVar("Result")
@@ -69,8 +71,17 @@ class Gpu(Device):
         torch.backends.cuda.enable_cudnn_sdp(False)
         torch.backends.cudnn.allow_tf32 = False
 
-    def active(self) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(self._stream)
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        except Exception as error:
+            try:
+                self._stream.synchronize()
+            except RuntimeError:  # After an illegal address or a driver fault, CUDA stays broken.
+                raise DeviceLost(f"the GPU has failed: {error}") from error
+            raise
 
     def upload(self, array: npt.NDArray[Any], into: Tensor | None = None) -> Tensor:
         # torch does not reuse a pinned block before the copy out of it has run.
@@ -91,8 +102,12 @@ class Gpu(Device):
             return work
         work()  # cuBLAS and TensorRT set themselves up in a first run, which cannot be captured.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
-            result = work()
+        gc.disable()  # Collecting an older graph now would spoil this capture.
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                result = work()
+        finally:
+            gc.enable()
         return _Replay(graph, work, result)
 
 

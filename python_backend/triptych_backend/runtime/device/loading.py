@@ -1,5 +1,6 @@
 """Putting an export's networks on the device."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -72,6 +73,7 @@ def load_graphs(
 def _loading(manifest: Manifest, settings: Settings) -> Iterator[Device]:
     if manifest.runtime == "torch" and manifest.build.gpu and not gpu_name():
         _log.warning("%s was exported on a GPU and sees none, so runs on the CPU", manifest.name)
+    gc.collect()  # Captured steps lie in reference cycles, and the gate loads try after try.
     device = open_device(settings)
     try:
         with device.active():

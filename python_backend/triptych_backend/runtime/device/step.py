@@ -64,7 +64,10 @@ class Step:
         self._image_rows = (
             None if shape.kind is Kind.DECODE else table.new_zeros(*grid, table.shape[1])
         )
-        self.run = self._work if shape.kind is Kind.CHUNK else device.capture(self._work)
+        self._replay = None if shape.kind is Kind.CHUNK else device.capture(self._work)
+
+    def run(self) -> StepOutputs:
+        return self._replay() if self._replay else self._work()
 
     def fill_decode(self, lines: list[int], rows: list[int], tokens: list[int] | Tensor) -> None:
         """`tokens` has one for each of `lines`; on the device, one for every line of the cache."""

@@ -89,7 +89,7 @@ class TensorRtEngine:
     """
 
     def __init__(self, path: Path, manifest: Manifest, device: Device) -> None:
-        self._trt = trt = open_tensorrt(manifest)
+        trt = open_tensorrt(manifest)
         self._name = path.name
         self._device = device
         try:
@@ -110,6 +110,16 @@ class TensorRtEngine:
         size = max(1, engine.device_memory_size_v2)
         self._scratch = torch.empty(size, dtype=torch.uint8, device=device.where)
         self._reused: dict[int, Any] = {}
+        self._context_options = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if kernels := getattr(trt, "DynamicShapesKernelSpecializationStrategy", None):
+            # tensorrt-rtx compiles a shape's kernels at run time, and by default in the background,
+            # so that a CUDA graph would keep its slow stand-ins.
+            config = engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(self._context_options)
+            config.dynamic_shapes_kernel_specialization_strategy = kernels.EAGER
+            self._compiled = config.create_runtime_cache()
+            config.set_runtime_cache(self._compiled)
+            self._context_options = config
 
     def bind(self, profile: int, tensors: Mapping[str, Tensor], keep: bool) -> Callable[[], None]:
         if not keep and profile not in self._reused:
@@ -128,8 +138,7 @@ class TensorRtEngine:
         return lambda: self._check(context.execute_async_v3(self._device.stream_handle), "the run")
 
     def _context(self, profile: int) -> Any:
-        strategy = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        context = self._engine.create_execution_context(strategy)
+        context = self._engine.create_execution_context(self._context_options)
         self._check(context is not None, "another execution context")
         chosen = context.set_optimization_profile_async(profile, self._device.stream_handle)
         self._check(chosen, f"profile {profile}")
