@@ -6,6 +6,7 @@ EXPORTED := model_repository/starter.manifest.json
 # A file name reaches the recipe through the environment, so neither make nor the shell reads it.
 export DEMO_IMAGE := $(value IMAGE)
 unexport IMAGE
+export BANKING77 ?= $(wildcard $(or $(TRIPTYCH_TEST_DATA),../shared/data)/text/banking77_test.csv)
 
 .PHONY: demo test test-slow test-install test-gpu install tensorrt export engines engines-large serve check bench
 
@@ -50,7 +51,7 @@ check: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: tensorrt
-	$(BIN)/triptych bench
+	$(BIN)/triptych bench $${BANKING77:+--texts "$$BANKING77"}
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

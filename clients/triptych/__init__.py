@@ -1,7 +1,7 @@
 """The Triptych client. Importing it loads neither torch nor transformers."""
 
 from triptych.client import Client
-from triptych.results import Encoding, Generation
+from triptych.results import Classification, Encoding, Generation, Ranked
 from triptych_contract.errors import (
     InternalError,
     InvalidRequest,
@@ -11,12 +11,14 @@ from triptych_contract.errors import (
 )
 
 __all__ = [
+    "Classification",
     "Client",
     "Encoding",
     "Generation",
     "InternalError",
     "InvalidRequest",
     "Overloaded",
+    "Ranked",
     "RequestError",
     "TriptychError",
 ]

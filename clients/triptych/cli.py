@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from triptych.commands import building, calling, serving
+from triptych.commands import building, calling, ranking, serving
 from triptych_contract.errors import TriptychError
 
 app = typer.Typer(
@@ -22,6 +22,9 @@ for command in (
     building.bridge,
     calling.generate,
     calling.embed,
+    ranking.classify,
+    ranking.score,
+    ranking.rerank,
     serving.demo,
     serving.bench,
 ):

@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 from tritonclient.grpc import service_pb2_grpc
 
-from triptych.results import Encoding, Generation
-from triptych.wire import make_request, read_response
+from triptych.results import Classification, Encoding, Generation, Ranked
+from triptych.wire import as_list, make_request, read_response
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InternalError, InvalidRequest, TriptychError, from_wire
 
@@ -81,6 +81,52 @@ class Client:
     ) -> npt.NDArray[np.float32]:
         """[items, width]. With both texts and images, item i is image i with text i."""
         return self.encode(model, texts, image=image, **{"task": "embed", **options}).output
+
+    def classify(
+        self,
+        model: str,
+        texts: str | Iterable[str] | None = None,
+        *,
+        image: "Picture | Iterable[Picture] | None" = None,
+        **options: Any,
+    ) -> list[Classification]:
+        """One for each item, or with a token classifier for each token. `text_pair` makes pairs."""
+        if options.get("text_pair") is not None:
+            options = {"task": "classify", **options}
+        # With `activation` and no task, the server takes whichever head the checkpoint has.
+        if options.get("activation") is None:
+            options = {**options, "activation": True}
+        return Classification.read(self.encode(model, texts, image=image, **options))
+
+    def score(
+        self,
+        model: str,
+        queries: str | Iterable[str] | None,
+        documents: str | Iterable[str],
+        *,
+        image: "Picture | Iterable[Picture] | None" = None,
+        **options: Any,
+    ) -> npt.NDArray[np.float32]:
+        """[documents]: one query against them all, or query i against document i."""
+        options = {**options, "task": "score", "text_pair": documents}
+        return self.encode(model, queries, image=image, **options).output[:, 0]
+
+    def rerank(
+        self,
+        model: str,
+        query: str | None,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        **options: Any,
+    ) -> list[Ranked]:
+        """Best first; equal scores keep their order."""
+        if top_n is not None and top_n < 1:
+            raise InvalidRequest(f"top_n must be at least 1, not {top_n}")
+        texts = as_list(documents)
+        scores = self.score(model, query, texts, **options).tolist() if texts else []
+        ranked = [Ranked(index, scores[index], text) for index, text in enumerate(texts)]
+        return sorted(ranked, key=lambda one: -one.score)[:top_n]
 
     def encode(
         self,

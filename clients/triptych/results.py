@@ -1,6 +1,6 @@
 """What the client returns. The fields are the models' outputs, and keep their meaning."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -51,11 +51,46 @@ class Encoding:
     row_counts: list[int]
     num_input_tokens: list[int]
     offsets: npt.NDArray[np.int32]
+    labels: list[str] = field(default_factory=list)
 
     @staticmethod
     def read(outputs: Outputs) -> "Encoding":
         counts = outputs["row_counts"].tolist(), outputs["num_input_tokens"].tolist()
-        return Encoding(outputs["output"], *counts, outputs["offsets"])
+        return Encoding(outputs["output"], *counts, outputs["offsets"], outputs["labels"].tolist())
 
     def per_item(self) -> list[npt.NDArray[np.float32]]:
         return np.split(self.output, np.cumsum(self.row_counts)[:-1])
+
+
+@dataclass(frozen=True)
+class Classification:
+    """Of item `index`, or of one of its tokens, whose place in the text is then `span`.
+
+    `label` and `score` are the best of `scores`, which has one for each of `labels`.
+    """
+
+    index: int
+    label: str
+    score: float
+    labels: list[str]
+    scores: list[float]
+    span: tuple[int, int] | None = None
+
+    @staticmethod
+    def read(encoding: Encoding) -> list["Classification"]:
+        indices = np.arange(len(encoding.row_counts)).repeat(encoding.row_counts).tolist()
+        spans: list[Any] = [*map(tuple, encoding.offsets.tolist())] or [None] * len(indices)
+        labels = encoding.labels
+        return [
+            Classification(index, labels[row.index(max(row))], max(row), labels, row, span)
+            for index, row, span in zip(indices, encoding.output.tolist(), spans, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """`index` is the document's place in the list that was given."""
+
+    index: int
+    score: float
+    document: str

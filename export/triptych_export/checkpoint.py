@@ -18,13 +18,16 @@ _SAFETENSORS = ["model.safetensors", "model-*.safetensors"]
 _PICKLES = ["pytorch_model.bin", "pytorch_model-*.bin"]
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding, with or without a byte-order mark."""
+def _read_any_json(path: Path) -> Any:
+    """In any Unicode encoding, with or without a byte-order mark."""
     try:
-        values = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise TriptychError(f"cannot read {path}: {error}") from error
-    if not isinstance(values, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(values := _read_any_json(path), dict):
         raise TriptychError(f"{path} must hold a JSON object")
     return values
 
@@ -42,12 +45,31 @@ class Checkpoint:
         path = self.folder / name
         return read_json(path) if path.exists() else {}
 
+    def fetch(self, patterns: list[str]) -> None:
+        if self.revision:
+            _download(self.source, self.revision, patterns)
+
+    def modules(self) -> list[tuple[str, str]]:
+        """A sentence-transformers folder's modules, fetched: their class names and subfolders."""
+        if not (path := self.folder / "modules.json").exists():
+            return []
+        try:
+            found = [
+                (m["type"].rpartition(".")[2], m["path"].strip("/")) for m in _read_any_json(path)
+            ]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise TriptychError(f"{path} must list modules, each with a type and a path") from error
+        if any(".." in Path(folder).parts for _, folder in found):
+            raise TriptychError(f"{path} names a folder outside the checkpoint")
+        if folders := [folder for kind, folder in found if folder and kind != "Normalize"]:
+            self.fetch([f"{folder}/*" for folder in folders])
+        return found
+
     def with_weights(self) -> Path:
         """The folder, with its weights fetched. Ask only once the config has been accepted."""
-        if self.revision:
-            _download(self.source, self.revision, _SAFETENSORS)
-            if not any(self.folder.glob("*.safetensors")):
-                _download(self.source, self.revision, _PICKLES)
+        self.fetch(_SAFETENSORS)
+        if not any(self.folder.glob("*.safetensors")):
+            self.fetch(_PICKLES)
         return self.folder
 
     @contextmanager
@@ -55,15 +77,15 @@ class Checkpoint:
         """A view of the folder with its text files as plain UTF-8, all that transformers reads."""
         with tempfile.TemporaryDirectory() as view:
             for path in self.folder.iterdir():
-                if path.suffix == ".json" or path.name == "merges.txt":
+                if path.suffix == ".json" or path.name in ("merges.txt", "vocab.txt"):
                     with suppress(TriptychError):  # It may be a file that nothing reads.
                         Path(view, path.name).write_text(read_text(path), "utf-8")
                         continue
                 Path(view, path.name).symlink_to(path)
             yield Path(view)
 
-    def config(self, model_type: str) -> dict[str, Any]:
-        """config.json, once it is known to describe an unquantised model of this type."""
+    def config(self, model_type: str | None = None) -> dict[str, Any]:
+        """config.json, once it is known to describe an unquantised model, of this type if given."""
         config = self.json("config.json")
         if (quantised := config.get("quantization_config")) is not None:
             method = quantised.get("quant_method") if isinstance(quantised, dict) else None
@@ -71,7 +93,7 @@ class Checkpoint:
                 f"{self.source} is already quantised ({method or 'quantization_config'}), which "
                 "cannot be loaded; export the original checkpoint with --precision int8"
             )
-        if config.get("model_type") != model_type:
+        if model_type and config.get("model_type") != model_type:
             raise TriptychError(
                 f"{self.source} has model_type {quote(config.get('model_type'))}; "
                 f"only {quote(model_type)} is supported here"
@@ -96,10 +118,12 @@ def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
 
 
 def _download(source: str, revision: str | None, patterns: list[str]) -> Path:
+    # A pattern's star also matches a slash, and subfolders hold other formats of the same model.
+    ignored = None if "/" in patterns[0] else ["*/*"]
     try:
         return Path(
             snapshot_download(
-                source, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                source, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
             )
         )
     except Exception as error:  # The hub's client has no one base class for its failures.

@@ -1,9 +1,11 @@
 """`triptych export`: a SOURCE -> models in a Triton repository."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import (
     RUNTIMES,
@@ -15,13 +17,15 @@ from triptych_contract.manifest import (
 )
 from triptych_contract.render import render
 from triptych_contract.settings import Settings
-from triptych_contract.tensors import POOLINGS
 from triptych_export import targets
+from triptych_export.encoders.part import EncoderPart
+from triptych_export.encoders.tracing import Untraceable
 from triptych_export.gate.checks import Gate
-from triptych_export.graphs.description import Precision
-from triptych_export.parts import LanguagePart, VisionPart, precisions_to_try
+from triptych_export.gate.encoder import EncoderGate
+from triptych_export.parts import LanguagePart, Part, VisionPart, precisions_to_try
+from triptych_export.poolers.pooler import Pooler, PoolerOptions, read_pooler
 from triptych_export.progress import say
-from triptych_export.sources import Source, open_source
+from triptych_export.sources import EncoderSource, Source, open_any_source
 from triptych_export.staging import staged
 
 Check = Callable[[Path, Manifest], list[Measurement]]
@@ -32,20 +36,31 @@ class ExportOptions:
     name: str | None = None
     runtime: str = "auto"
     precision: str = "auto"
-    pooling: str = "last"
+    pooling: str | None = None
     skip_verify: bool = False
     settings: dict[str, int] = field(default_factory=dict)
+    logit_bias: float | None = None
+    matryoshka: bool = False
+    head: str | None = None
+    head_dtype: str = "fp32"
+    trust_remote_code: bool = False
+
+    @property
+    def pooler(self) -> PoolerOptions:
+        return PoolerOptions(
+            self.pooling, self.logit_bias, self.matryoshka, self.head, self.head_dtype
+        )
 
     def check(self) -> None:
         for flag, value, allowed in (
             ("--runtime", self.runtime, ("auto", *RUNTIMES)),
             ("--precision", self.precision, ("auto", *targets.PRECISIONS["tensorrt"])),
-            ("--pooling", self.pooling, POOLINGS),
         ):
             if value not in allowed:
                 raise TriptychError(
                     f"{flag} {quote(value)} is not available; choose from {', '.join(allowed)}"
                 )
+        self.pooler.check()
         Settings().changed(self.settings)
 
 
@@ -53,86 +68,119 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
     options.check()
     name = check_name(default_name(source_name) if options.name is None else options.name)
     *preferred, last = targets.candidates(options.runtime, options.precision)
-    source = open_source(source_name)
-    gate = None if options.skip_verify else Gate(source)
+    source = open_any_source(source_name, trust_remote_code=options.trust_remote_code)
+    pooler = read_pooler(source.checkpoint, source.body(), options.pooler)
+    job = _Job(name, source, pooler, repository, options)
     for target in preferred:
         try:
-            return _export_for(target, source, gate, repository, name, options)
+            return job.export_for(target)
         except TriptychError as error:
             say(f"Giving up on {target}: {error}")
-    return _export_for(last, source, gate, repository, name, options)
+    try:
+        return job.export_for(last)
+    except Untraceable as error:
+        why = f"{name} does not trace to ONNX ({error})"
+        if options.precision == "int8":
+            raise TriptychError(f"{why}, and the torch runtime has no int8") from error
+        say(f"Falling back to the torch runtime: {why}")
+        return job.export_for(*targets.candidates("torch", options.precision))
 
 
-def _export_for(
-    target: targets.Target,
-    source: Source,
-    gate: Gate | None,
-    repository: Path,
-    name: str,
-    options: ExportOptions,
-) -> Manifest:
-    say(f"Exporting {name} with {target}")
-    spec = source.language_spec()
-    manifest = Manifest(
-        name,
-        source.origin(repository),
-        spec,
-        source.vision_spec(),
-        runtime=target.runtime,
-        pooling=options.pooling,
-        settings=target.settings(spec, options.settings),
-        build=target.build,
-    )
-    files = render(manifest)
-    with staged(repository, name, {path.partition("/")[0] for path in files}) as folder:
-        for path, text in files.items():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_text(text)
-        vision = VisionPart(source.bridge, manifest) if source.bridge else None
-        if vision:
-            manifest = _choose(vision, gate.vision if gate else None, folder, manifest, options)
-        language = LanguagePart(source, vision, folder, manifest)
-        manifest = _choose(language, gate.language if gate else None, folder, manifest, options)
-        write_manifest(manifest, folder)
-    return manifest
+class _Job:
+    """Keeps the gate, and so the reference's answers, from one runtime to the next."""
 
+    def __init__(
+        self,
+        name: str,
+        source: Source | EncoderSource,
+        pooler: Pooler,
+        repository: Path,
+        options: ExportOptions,
+    ) -> None:
+        self._name = name
+        self._source = source
+        self._pooler = pooler
+        self._repository = repository
+        self._options = options
+        self._checks: dict[str, Check] = {}
+        if isinstance(source, EncoderSource) and not options.skip_verify:
+            self._checks = {"encoder": EncoderGate(source.encoder)}
+        elif isinstance(source, Source) and not options.skip_verify:
+            gate = Gate(source)
+            self._checks = {"vision_tower": gate.vision, "language_model": gate.language}
 
-def _choose(
-    part: LanguagePart | VisionPart,
-    check: Check | None,
-    folder: Path,
-    manifest: Manifest,
-    options: ExportOptions,
-) -> Manifest:
-    """Write the part at the first precision that passes, and record it."""
-    written: dict[str, Precision] = {}
-    names = precisions_to_try(manifest, options.precision)
-    for recipe in (recipe for name in names for recipe in part.recipes(name)):
-        for graph, precision in zip(part.graphs, recipe, strict=True):
-            if graph.name not in written or written[graph.name].label != precision.label:
-                targets.write_graph(graph, precision, folder, manifest)
-                written[graph.name] = precision
-        labels = {graph: precision.label for graph, precision in written.items()}
-        tried = replace(manifest, precisions=manifest.precisions | labels)
+    def export_for(self, target: targets.Target) -> Manifest:
+        say(f"Exporting {self._name} with {target}")
+        source = self._source
+        manifest = Manifest(
+            self._name,
+            source.origin(self._repository),
+            source.language_spec(),
+            source.vision_spec(),
+            runtime=target.runtime,
+            pooling=self._pooler.pooling,
+            build=target.build,
+            encoder=source.encoder.spec if isinstance(source, EncoderSource) else None,
+            pooler=self._pooler.spec,
+        )
+        manifest = replace(
+            manifest, settings=targets.settings_for(manifest, self._options.settings)
+        )
+        files = render(manifest)
+        models = {path.partition("/")[0] for path in files}
+        with (
+            staged(self._repository, self._name, models) as folder,
+            # Not in /tmp, which may be memory: a traced graph is as large as the model.
+            tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+        ):
+            for path, text in files.items():
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (folder / path).write_text(text)
+            self._pooler.write(layout.pooler_path(folder, self._name))
+            parts: list[Part]
+            if isinstance(source, EncoderSource):
+                insist = self._options.precision != "auto"
+                parts = [EncoderPart(source.encoder, folder, manifest, Path(scratch), insist)]
+            else:
+                vision = VisionPart(source.bridge, folder, manifest) if source.bridge else None
+                parts = [*filter(None, [vision]), LanguagePart(source, vision, folder, manifest)]
+            for part in parts:
+                manifest = self._choose(part, folder, manifest)
+            write_manifest(manifest, folder)
+        return manifest
+
+    def _choose(self, part: Part, folder: Path, manifest: Manifest) -> Manifest:
+        """Write the part at the first precision that passes, and record it."""
+        asked, labels = self._options.precision, dict(manifest.precisions)
+        names = precisions_to_try(manifest, asked)
+        for recipe in (recipe for name in names for recipe in part.recipes(name)):
+            for graph, precision in zip(part.names, recipe, strict=True):
+                if labels.get(graph) != precision.label:
+                    part.write(graph, precision)
+                    labels[graph] = precision.label
+            tried = replace(manifest, precisions=dict(labels))
+            found = self._check(part.names[0], folder, tried)
+            failures = "; ".join(
+                f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
+                for one in found
+                if not one.passed
+            )
+            if not failures:
+                return replace(tried, fidelity=manifest.fidelity + found)
+            say(f"Not close enough: {failures}")
+        wider = "" if "fp32" in names else "use --precision auto, or "
+        raise TriptychError(
+            f"{part.names[0]} fails the fidelity gate at --precision {asked}: {failures}. "
+            f"Nothing was changed; {wider}pass --skip-verify to export it anyway"
+        )
+
+    def _check(self, graph: str, folder: Path, manifest: Manifest) -> list[Measurement]:
         try:
-            found = check(folder, tried) if check else []
+            return self._checks[graph](folder, manifest) if self._checks else []
         except RuntimeError as error:  # Which is how torch reports CUDA's and a capture's failures.
             if not manifest.build.gpu:
                 raise
             raise TriptychError(
-                f"{part.graphs[0].name} does not run on {manifest.runtime} here; try another "
-                f"--runtime, or --set cuda_graphs=0 ({error})"
+                f"{graph} does not run on {manifest.runtime} here; try another --runtime, or "
+                f"--set cuda_graphs=0 ({error})"
             ) from error
-        failures = "; ".join(
-            f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
-            for one in found
-            if not one.passed
-        )
-        if not failures:
-            return replace(tried, fidelity=manifest.fidelity + found)
-        say(f"Not close enough: {failures}")
-    wider = "" if "fp32" in names else "use --precision auto, or "
-    raise TriptychError(
-        f"{part.graphs[0].name} fails the fidelity gate at --precision {options.precision}: "
-        f"{failures}. Nothing was changed; {wider}pass --skip-verify to export it anyway"
-    )

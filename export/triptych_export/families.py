@@ -1,6 +1,6 @@
 """A checkpoint of a known family, checked and ready to export or to train against."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,13 +9,15 @@ from tokenizers import Tokenizer
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.pixels import PixelRecipe
 from triptych_export.checkpoint import Checkpoint
+from triptych_export.poolers.classifier import HEAD_KEYS, head_task
+from triptych_export.poolers.sentence_folder import apply_lower_case
+from triptych_export.tokenizer import open_tokenizer
 from triptych_export.weights import Network, WeightFiles, check_weights
 from triptych_models import gpt2, vit
 from triptych_models.configs import read_config
 
 _GPT2_END_OF_TEXT = 50256
 _BILINEAR = 2
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,17 @@ class VisionTower:
 def open_language_model(checkpoint: Checkpoint) -> LanguageModel:
     values = checkpoint.config("gpt2")
     config = gpt2.Gpt2Config.read(values)
+    if classifies := bool(head_task(values)):
+        config = replace(config, tie_word_embeddings=True)  # It has no vocabulary head of its own.
     files = WeightFiles.in_folder(checkpoint.with_weights())
+    weight_map = gpt2.weight_map(config, files.entries)
+    if classifies:  # The pooler reads these.
+        weight_map = replace(weight_map, ignored=(*weight_map.ignored, HEAD_KEYS))
     with torch.device("meta"):
-        network = Network(gpt2.Gpt2(config), gpt2.weight_map(config, files.entries), files)
+        network = Network(gpt2.Gpt2(config), weight_map, files)
     check_weights(checkpoint.source, [network])
-    tokenizer, tokenizer_eos = _open_tokenizer(checkpoint)
+    tokenizer, theirs = open_tokenizer(checkpoint)
+    apply_lower_case(checkpoint, tokenizer)
 
     def ids(*found: Any) -> list[int]:
         flat = [one for some in found for one in (some if isinstance(some, list) else [some])]
@@ -50,30 +58,12 @@ def open_language_model(checkpoint: Checkpoint) -> LanguageModel:
     # Fine-tunes name their end token in any one of the three files.
     generation = checkpoint.json("generation_config.json")
     eos_ids = ids(
-        generation.get("eos_token_id"), values.get("eos_token_id", _GPT2_END_OF_TEXT), tokenizer_eos
+        generation.get("eos_token_id"),
+        values.get("eos_token_id", _GPT2_END_OF_TEXT),
+        theirs.eos_token_id,
     )
     bos_ids = ids(values.get("bos_token_id", _GPT2_END_OF_TEXT), generation.get("bos_token_id"))
     return LanguageModel(checkpoint, network, tokenizer, next(iter(bos_ids), None), eos_ids)
-
-
-def _open_tokenizer(checkpoint: Checkpoint) -> tuple[Tokenizer, int | None]:
-    """Through transformers, which merges the added tokens and options of the older file layouts."""
-    from transformers import AutoTokenizer
-
-    if not any((checkpoint.folder / name).exists() for name in _VOCABULARIES):
-        raise TriptychError(
-            f"{checkpoint.source} has no tokenizer: it needs tokenizer.json, "
-            "or vocab.json and merges.txt"
-        )
-    try:
-        with checkpoint.for_transformers() as folder:
-            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-    except Exception as error:  # tokenizers raises plain Exception.
-        raise TriptychError(f"cannot load the tokenizer of {checkpoint.source}: {error}") from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer, loaded.eos_token_id
 
 
 def open_vision_tower(checkpoint: Checkpoint) -> VisionTower:

@@ -1,8 +1,9 @@
 """The parts of an export that the gate judges one by one, and the precisions to try for each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from triptych_export.graphs.int8 import Int8
 from triptych_export.progress import say
 from triptych_export.samples.drawings import calibration_pictures
 from triptych_export.sources import Source
+from triptych_export.targets import write_graph
 
 # A precision for each of a part's graphs, in their order.
 Recipe = tuple[Precision, ...]
@@ -34,7 +36,31 @@ def precisions_to_try(manifest: Manifest, asked: str) -> list[str]:
     return ["fp16", "bf16", "fp32"] if manifest.build.gpu or manifest.build.tensorrt else ["fp32"]
 
 
-class LanguagePart:
+class Part(Protocol):
+    @property
+    def names(self) -> Sequence[str]:
+        """Its graphs."""
+
+    def recipes(self, precision: str) -> Iterable[Recipe]:
+        """Fastest first."""
+
+    def write(self, graph: str, precision: Precision) -> None: ...
+
+
+class _OwnNetworks:
+    """A part made of the networks in `triptych_models`."""
+
+    def __init__(self, graphs: Sequence[GraphSpec], repository: Path, manifest: Manifest) -> None:
+        self._graphs = {graph.name: graph for graph in graphs}
+        self._repository = repository
+        self._manifest = manifest
+        self.names = list(self._graphs)
+
+    def write(self, graph: str, precision: Precision) -> None:
+        write_graph(self._graphs[graph], precision, self._repository, self._manifest)
+
+
+class LanguagePart(_OwnNetworks):
     def __init__(
         self, source: Source, vision: "VisionPart | None", repository: Path, manifest: Manifest
     ) -> None:
@@ -58,10 +84,11 @@ class LanguagePart:
             "logit_rows": (integers, ("logit_rows",)),
         }
         outputs = {"hidden": (*rows, spec.width), "logits": ("logit_rows", spec.vocab_size)}
-        self.graphs = [GraphSpec("language_model", self._network, inputs, outputs)]
+        graph = GraphSpec("language_model", self._network, inputs, outputs)
+        super().__init__([graph], repository, manifest)
 
     def recipes(self, precision: str) -> list[Recipe]:
-        """Fastest first. Rounding does the most harm in the first block, and then in the last."""
+        """Rounding does the most harm in the first block, and then in the last."""
         if precision != "int8":
             return [(Precision(precision),)]
         first, last = "blocks.0", f"blocks.{self._spec.layers - 1}"
@@ -95,13 +122,12 @@ class LanguagePart:
         return calibrate(self._network, embeds, positions, torch.tensor([0]))[0]
 
 
-class VisionPart:
+class VisionPart(_OwnNetworks):
     """The tower, the Q-Former and the projection. The last two are a small share of the work."""
 
-    def __init__(self, bridge: Bridge, manifest: Manifest) -> None:
+    def __init__(self, bridge: Bridge, repository: Path, manifest: Manifest) -> None:
         self._bridge = bridge
         self._tower = tower = bridge.tower
-        self._manifest = manifest
         queries = ("images", *bridge.qformer.module.queries.weight.shape[1:])
         shapes = {
             "pixel_values": ("images", 3, tower.pixels.size, tower.pixels.size),
@@ -110,12 +136,13 @@ class VisionPart:
             "image_rows": (*queries[:2], manifest.language.width),
         }
         networks = (tower.network, bridge.qformer, bridge.projection)
-        self.graphs = [
+        graphs = [
             GraphSpec(name, network, {source: (np.float32, shapes[source])}, {out: shapes[out]})
             for (name, (source, out)), network in zip(
                 layout.IMAGE_GRAPH_TENSORS.items(), networks, strict=True
             )
         ]
+        super().__init__(graphs, repository, manifest)
 
     def recipes(self, precision: str) -> Iterator[Recipe]:
         if self._manifest.runtime == "onnxruntime" and precision == "int8":

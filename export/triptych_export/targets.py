@@ -9,9 +9,9 @@ import torch
 from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError
-from triptych_contract.manifest import Build, LanguageSpec, Manifest
+from triptych_contract.manifest import Build, Manifest
 from triptych_contract.settings import Settings
-from triptych_contract.step_shapes import StepShapes, buckets
+from triptych_contract.step_shapes import EncoderShapes, StepShapes, buckets
 from triptych_export.engines.building import Range, build_engine, installed_tensorrt
 from triptych_export.graphs.cpu import CpuLowering
 from triptych_export.graphs.description import GraphSpec, Precision
@@ -27,6 +27,8 @@ PRECISIONS = {
 _GPU_SEQUENCES = 64
 _GPU_BATCH_TOKENS = 1024
 _CACHE_SHARE_OF_GPU = 0.25
+_CPU_ENCODER = {"max_batch_sequences": 64, "max_batch_tokens": 512}
+_GPU_ENCODER = {"max_batch_sequences": 256, "max_batch_tokens": 16384}
 
 
 @dataclass(frozen=True)
@@ -37,23 +39,27 @@ class Target:
     def __str__(self) -> str:
         return f"{self.build.tensorrt or self.runtime} on {self.build.gpu or 'the CPU'}"
 
-    def settings(self, spec: LanguageSpec, given: Mapping[str, int]) -> dict[str, int]:
-        """What to store. An engine's limits always are, so that they outlive our defaults."""
-        if not self.build.gpu and self.runtime != "tensorrt":
-            return dict(given)
-        sequences = Settings.max_batch_sequences
-        if self.build.gpu:
-            room = _CACHE_SHARE_OF_GPU * torch.cuda.get_device_properties().total_memory
-            line_bytes = 4 * spec.layers * spec.heads * spec.head_size * spec.context_tokens
-            sequences = max([1] + [n for n in buckets(_GPU_SEQUENCES) if n * line_bytes <= room])
-        sequences = given.get("max_batch_sequences", sequences)
-        return {
-            "max_batch_sequences": sequences,
-            "max_batch_tokens": _GPU_BATCH_TOKENS,
-            "max_mixed_prefill_tokens": _GPU_BATCH_TOKENS,
-            "cache_tokens": sequences * spec.context_tokens,
-            **given,
-        }
+
+def settings_for(manifest: Manifest, given: Mapping[str, int]) -> dict[str, int]:
+    """What to store. An engine's limits always are, so that they outlive our defaults."""
+    spec, for_gpu = manifest.language, manifest.build.gpu or manifest.runtime == "tensorrt"
+    if manifest.encoder:
+        return {**(_GPU_ENCODER if for_gpu else _CPU_ENCODER), **given}
+    if not for_gpu:
+        return dict(given)
+    sequences = Settings.max_batch_sequences
+    if manifest.build.gpu:
+        room = _CACHE_SHARE_OF_GPU * torch.cuda.get_device_properties().total_memory
+        line_bytes = 4 * spec.layers * spec.heads * spec.head_size * spec.context_tokens
+        sequences = max([1] + [n for n in buckets(_GPU_SEQUENCES) if n * line_bytes <= room])
+    sequences = given.get("max_batch_sequences", sequences)
+    return {
+        "max_batch_sequences": sequences,
+        "max_batch_tokens": _GPU_BATCH_TOKENS,
+        "max_mixed_prefill_tokens": _GPU_BATCH_TOKENS,
+        "cache_tokens": sequences * spec.context_tokens,
+        **given,
+    }
 
 
 def candidates(runtime: str, precision: str) -> list[Target]:
@@ -84,9 +90,12 @@ def candidates(runtime: str, precision: str) -> list[Target]:
 
 def engine_ranges(manifest: Manifest, graph: str) -> list[Range]:
     """An engine's profiles, from the export's limits."""
+    settings = Settings().changed(manifest.settings)
+    if graph == "encoder":
+        return [*EncoderShapes(manifest.language, settings).profiles()]
     if graph != "language_model":
         return [[{"images": count} for count in (1, 2, layout.MAX_BATCH_IMAGES)]]
-    shapes = StepShapes(manifest.language, Settings().changed(manifest.settings))
+    shapes = StepShapes(manifest.language, settings)
     return [[shapes.sizes(shape) for shape in profile] for profile in shapes.profiles()]
 
 
@@ -103,5 +112,8 @@ def write_graph(
         saved.save(spec.network.module, spec.network.weight, precision.floats, path)
     else:
         TensorRtLowering.write(spec, path, precision)
-        ranges = engine_ranges(manifest, spec.name)
-        build_engine(path, ranges, precision.floats == "fp32", manifest.build)
+        build_for(manifest, spec.name, path, precision)
+
+
+def build_for(manifest: Manifest, graph: str, path: Path, precision: Precision) -> None:
+    build_engine(path, engine_ranges(manifest, graph), precision.floats == "fp32", manifest.build)

@@ -23,10 +23,12 @@ MAX_BATCH_IMAGES = 8
 MAX_PIECE_ROWS = 1024
 ENGINE_SUFFIX = ".plan"
 MODULE_SUFFIX = ".json"
+CHECKPOINT_SUFFIX = ".checkpoint"
 TOKENIZER_FILE = "tokenizer.json"
 TOKEN_EMBEDDINGS_FILE = "token_embeddings.npy"
 GRAPH_HOMES = {
     "language_model": LANGUAGE_MODEL,
+    "encoder": ENCODE,
     "vision_tower": VISION_ENCODER,
     "qformer": VISION_ENCODER,
     "projection": PROJECTION,
@@ -49,6 +51,15 @@ def version_folder(repository: Path, name: str, role: str) -> Path:
 
 def graph_path(repository: Path, name: str, graph: str, suffix: str = ".onnx") -> Path:
     return version_folder(repository, name, GRAPH_HOMES[graph]) / f"{graph}{suffix}"
+
+
+def tokenizer_path(repository: Path, manifest: Manifest) -> Path:
+    role = ENCODE if manifest.encoder else LANGUAGE_MODEL
+    return version_folder(repository, manifest.name, role) / TOKENIZER_FILE
+
+
+def pooler_path(repository: Path, name: str) -> Path:
+    return version_folder(repository, name, ENCODE) / "pooler.safetensors"
 
 
 def runtime_of(manifest: Manifest, graph: str) -> str:
@@ -99,6 +110,10 @@ class Ensemble:
 
 def stages(manifest: Manifest) -> dict[str, Stage]:
     image_inputs = tensors.image_tensor_inputs(manifest)
+    if manifest.encoder:
+        # A hop costs about as much as a small encoder does, so one process does everything.
+        inputs = tensors.ENCODE_INPUTS + image_inputs
+        return {ENCODE: Stage(ENCODE, "Encoder", inputs, tensors.ENCODE_OUTPUTS, True)}
     found = [
         Stage(
             LANGUAGE_MODEL,
@@ -137,6 +152,8 @@ def stages(manifest: Manifest) -> dict[str, Stage]:
 
 def ensembles(manifest: Manifest) -> list[Ensemble]:
     """The whole chain, and its two halves, so that a request pays for no hop that it can skip."""
+    if manifest.encoder:
+        return []
     whole = {role: Step(role, s.inputs, s.outputs) for role, s in stages(manifest).items()}
     reading = [*tensors.HIDDEN_STATE_INPUTS, tensors.IMAGE_ROWS]
     text = [Step(LANGUAGE_MODEL, reading, tensors.HIDDEN_STATE_OUTPUTS), whole[POOLING]]

@@ -9,8 +9,10 @@ from typing import Any
 
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.pixels import PixelRecipe
+from triptych_contract.pooler import PoolerSpec
 
-FORMAT_VERSION = 1
+# Version 1 had no `build`, `encoder` or `pooler`, and means what their defaults mean.
+FORMAT_VERSION = 2
 SUFFIX = ".manifest.json"
 RUNTIMES = ("onnxruntime", "torch", "tensorrt")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
@@ -27,6 +29,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class LanguageSpec:
+    """The network that reads text. An encoder has no cache, so its next three sizes are 0."""
+
     vocab_size: int
     context_tokens: int
     width: int
@@ -35,6 +39,25 @@ class LanguageSpec:
     head_size: int
     bos_id: int | None
     eos_ids: list[int]
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """Of a network that reads each item whole, and does not generate.
+
+    Without `has_states`, its last layer has no row for each token, and only its head is of use.
+    The last three say which items may share a batch and keep their answers: any at all; those of
+    different lengths; and, if there is a `counted_id`, only those that hold it equally often.
+    """
+
+    inputs: list[str]
+    pad_id: int
+    auto_class: str
+    remote_code: bool = False
+    has_states: bool = True
+    batches: bool = True
+    pads: bool = True
+    counted_id: int | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +103,8 @@ class Manifest:
     settings: dict[str, int] = field(default_factory=dict)
     fidelity: list[Measurement] = field(default_factory=list)
     build: Build = Build()
+    encoder: EncoderSpec | None = None
+    pooler: PoolerSpec = field(default_factory=PoolerSpec)
 
 
 def check_name(name: str) -> str:
@@ -113,10 +138,10 @@ def read_manifest(repository: Path, name: str) -> Manifest:
     path = repository / f"{name}{SUFFIX}"
     try:
         values = json.loads(path.read_bytes())
-        if (version := values.pop("format_version")) != FORMAT_VERSION:
+        if (version := values.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise TriptychError(
                 f"{path} has format version {quote(version)}, and this release reads "
-                f"{FORMAT_VERSION}; upgrade Triptych"
+                f"up to {FORMAT_VERSION}; upgrade Triptych"
             )
         return _from_json(values)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -130,6 +155,8 @@ def _from_json(values: dict[str, Any]) -> Manifest:
         "source": Origin(**values["source"]),
         "language": LanguageSpec(**values["language"]),
         "vision": vision,
+        "encoder": values.get("encoder") and EncoderSpec(**values["encoder"]),
+        "pooler": PoolerSpec.from_json(values.get("pooler", {})),
         "build": Build(**values.get("build", {})),
         "fidelity": [Measurement(**line) for line in values["fidelity"]],
     }

@@ -102,3 +102,27 @@ class StepShapes:
             "logit_rows": shape.logits,
             "capacity": 1 if shape.kind is Kind.PROMPTS else self.capacity,
         }
+
+
+class EncoderShapes:
+    """An encoder engine's two profiles: many short items, and a few long ones."""
+
+    def __init__(self, spec: LanguageSpec, settings: Settings) -> None:
+        lines, context = settings.max_batch_sequences, spec.context_tokens
+        few = max(1, min(lines, settings.max_batch_tokens // context))
+        # For each, the most lines and columns.
+        self.largest = [(lines, min(context, _PROMPT_COLUMNS[1])), (few, context)]
+
+    def profile_for(self, columns: int) -> int:
+        return int(columns > self.largest[0][1])
+
+    def profiles(self) -> list[list[dict[str, int]]]:
+        """The graph's named dimensions: at their smallest, those to tune for, and their largest."""
+        return [
+            [
+                {"lines": 1, "columns": 1},
+                {"lines": -(-lines // 2), "columns": -(-columns // 2)},
+                {"lines": lines, "columns": columns},
+            ]
+            for lines, columns in self.largest
+        ]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from triptych_contract.manifest import Manifest
 
-POOLINGS = ("cls", "last", "mean", "all")
 NUMPY_TYPES = {
     "BOOL": "bool",
     "BYTES": "object",
@@ -59,11 +58,11 @@ GENERATE_OUTPUTS = [
     *_logprob_outputs("prompt_"),
 ]
 ENCODE_INPUTS = [
-    *_scalars("BYTES", "task", "pooling", "truncation_side"),
-    *_lists("BYTES", "text_input", "image"),
-    *_lists("INT32", "input_ids"),
-    *_scalars("INT32", "truncate"),
-    *_scalars("BOOL", "normalize"),
+    *_scalars("BYTES", "task", "pooling", "truncation_side", "score_method", "prompt_name"),
+    *_lists("BYTES", "text_input", "image", "text_pair"),
+    *_lists("INT32", "input_ids", "returned_token_ids"),
+    *_scalars("INT32", "truncate", "dimensions", "step_tag_id"),
+    *_scalars("BOOL", "normalize", "activation"),
 ]
 ENCODE_OUTPUTS = [
     TensorSpec("output", "FP32", (-1, -1)),

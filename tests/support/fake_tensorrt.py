@@ -26,6 +26,7 @@ _TYPES = {
     torch.float16: "HALF",
     torch.bfloat16: "BF16",
     torch.int32: "INT32",
+    torch.int64: "INT64",
 }
 # The CPU's allocator promises 64 bytes where CUDA's promises the 256 that TensorRT wants.
 _ALIGNMENT = 64

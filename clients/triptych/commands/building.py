@@ -11,6 +11,10 @@ from triptych.commands.options import Json, Set
 from triptych_contract.manifest import Manifest
 from triptych_contract.settings import parse_settings
 
+Trust = Annotated[
+    bool, Option("--trust-remote-code", help="Run the Python code that a checkpoint brings.")
+]
+
 
 def export(
     source: Annotated[str, Argument(help="A Hugging Face id, a folder, or `starter`.")],
@@ -18,7 +22,14 @@ def export(
     name: Annotated[str | None, Option(help="Default: the last part of SOURCE.")] = None,
     runtime: Annotated[str, Option(help="auto, onnxruntime, torch or tensorrt.")] = "auto",
     precision: Annotated[str, Option(help="auto, fp32, fp16, bf16 or int8.")] = "auto",
-    pooling: Annotated[str, Option(help="For embed: cls, last, mean or all.")] = "last",
+    pooling: Annotated[
+        str | None, Option(help="cls, last, mean, all or step. Default: the checkpoint's.")
+    ] = None,
+    logit_bias: Annotated[float | None, Option(help="Subtracted from a head's logits.")] = None,
+    matryoshka: Annotated[bool, Option("--matryoshka", help="Let requests cut vectors.")] = False,
+    head: Annotated[str | None, Option(metavar="FOLDER", help="A linear head to attach.")] = None,
+    head_dtype: Annotated[str, Option(help="fp32, or model for the network's own.")] = "fp32",
+    trust_remote_code: Trust = False,
     skip_verify: Annotated[bool, Option("--skip-verify", help="Skip the fidelity gate.")] = False,
     settings: Set = None,
 ) -> None:
@@ -29,9 +40,20 @@ def export(
     changes = parse_settings(settings or [])
     from triptych_export.export import ExportOptions, export
 
-    manifest = export(
-        source, out, ExportOptions(name, runtime, precision, pooling, skip_verify, changes)
+    options = ExportOptions(
+        name=name,
+        runtime=runtime,
+        precision=precision,
+        pooling=pooling,
+        skip_verify=skip_verify,
+        settings=changes,
+        logit_bias=logit_bias,
+        matryoshka=matryoshka,
+        head=head,
+        head_dtype=head_dtype,
+        trust_remote_code=trust_remote_code,
     )
+    manifest = export(source, out, options)
     _print_report(manifest)
     print(f"Exported {manifest.name} to {out}")
 
@@ -42,6 +64,7 @@ def verify(
     text: Annotated[Path | None, Option(help="Judge on this file's first 2,048 tokens.")] = None,
     images: Annotated[Path | None, Option(help="Judge on this folder's pictures.")] = None,
     source: Annotated[str | None, Option(help="The checkpoint, if it has moved.")] = None,
+    trust_remote_code: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Compare an export with transformers. Exits 1 if it is outside the fidelity gate.
@@ -51,7 +74,7 @@ def verify(
     from triptych_export.gate.verify import verify
 
     all_passed = True
-    for manifest in verify(repository, name, text, images, source):
+    for manifest in verify(repository, name, text, images, source, trust_remote_code):
         passed = all(one.passed for one in manifest.fidelity)
         all_passed &= passed
         if as_json:

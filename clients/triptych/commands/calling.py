@@ -8,14 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from triptych.client import Client
-from triptych.commands.options import Json
-from triptych_contract.errors import TriptychError
-from triptych_contract.text_files import read_text
-
-Model = Annotated[str, Option(help="The export's NAME.")]
-Url = Annotated[str, Option(metavar="HOST:GRPC_PORT")]
-Input = Annotated[Path | None, Option("--input", help="A text file with one item a line.")]
-Truncate = Annotated[int | None, Option(help="Keep this many tokens; -1 for as many as fit.")]
+from triptych.commands.options import Input, Json, Model, Truncate, Url, texts_from
 
 
 def generate(
@@ -49,7 +42,7 @@ def generate(
         "stop_words": stop or None,
         "truncate": truncate,
     }
-    prompts: list[str | None] = [*_texts([] if prompt is None else [prompt], input_file)]
+    prompts: list[str | None] = [*texts_from([] if prompt is None else [prompt], input_file)]
     with Client(url) as client:
         for text in prompts or [None]:
             if as_json:
@@ -68,7 +61,11 @@ def embed(
     url: Url = "localhost:8001",
     input_file: Input = None,
     pooling: Annotated[str | None, Option(help="cls, last, mean or all.")] = None,
-    normalize: Annotated[bool, Option(help="Scale to unit length.")] = True,
+    normalize: Annotated[
+        bool | None, Option(help="Unit length. Default: the checkpoint's.")
+    ] = None,
+    dimensions: Annotated[int | None, Option(help="Cut a matryoshka model's vectors.")] = None,
+    prompt_name: Annotated[str | None, Option(help="One of the checkpoint's prompts.")] = None,
     truncate: Truncate = None,
     as_json: Json = False,
 ) -> None:
@@ -79,27 +76,19 @@ def embed(
     with Client(url) as client:
         encoding = client.encode(
             model,
-            _texts(texts or [], input_file) or None,
+            texts_from(texts or [], input_file) or None,
             image=image or None,
             task="embed",
             pooling=pooling,
             normalize=normalize,
+            dimensions=dimensions,
+            prompt_name=prompt_name,
             truncate=truncate,
         )
     for index, rows in enumerate(encoding.per_item()):
         if as_json:
-            vector = (rows if pooling == "all" or len(rows) > 1 else rows[0]).tolist()
+            vector = (rows if pooling == "all" or len(rows) != 1 else rows[0]).tolist()
             tokens = encoding.num_input_tokens[index]
             print(json.dumps({"index": index, "embedding": vector, "num_input_tokens": tokens}))
         else:
             print("\n".join(" ".join(map(str, row)) for row in rows))
-
-
-def _texts(arguments: list[str], file: Path | None) -> list[str]:
-    if file is None:
-        return arguments
-    if arguments:
-        raise TriptychError("give the text as an argument or with --input, not both")
-    if not (lines := [line for line in read_text(file).split("\n") if line.strip()]):
-        raise TriptychError(f"{file} has no text in it")
-    return lines

@@ -12,6 +12,7 @@ from triptych.client import Client
 from triptych.commands.options import Set
 from triptych.server.ports import Ports
 from triptych.wire import image_bytes
+from triptych_contract.errors import TriptychError, quote
 from triptych_contract.settings import parse_settings
 
 Port = Annotated[int, Option(min=1, max=65535)]
@@ -70,19 +71,35 @@ def demo(
 def bench(
     rounds: Annotated[int, Option(min=1, max=50, help="Each figure is their median.")] = 3,
     out: Annotated[Path | None, Option(help="Also write the figures here, as JSON.")] = None,
+    texts: Annotated[
+        Path | None, Option(help="For the encoders: a CSV with a text column.")
+    ] = None,
+    only: Annotated[str | None, Option(help="generation or pooling.")] = None,
 ) -> None:
-    """Time the server beside transformers: on the GPU if there is one, else on the CPU.
+    """Time the server beside its peers: on the GPU if there is one, else on the CPU.
 
-    Example: triptych bench --rounds 5
+    Example: triptych bench --rounds 5 --texts banking77_test.csv
     """
-    from triptych.bench.gpu import format_gpu_report, run_gpu_benchmark
-    from triptych.bench.run import format_report, run_benchmark
+    from triptych.bench import gpu, pooling, run
     from triptych_backend.runtime.device.hardware import gpu_name
 
-    if gpu_name():
-        print(format_gpu_report(report := run_gpu_benchmark(rounds)))
-    else:
+    if only not in (None, "generation", "pooling"):
+        raise TriptychError(f"--only takes generation or pooling, not {quote(only)}")
+    lines, report = pooling.read_texts(texts), {}
+    if only != "pooling" and gpu_name():
+        print(gpu.format_gpu_report(report := gpu.run_gpu_benchmark(rounds)), flush=True)
+    elif only != "pooling":
         print("Skipping the GPU benchmark: torch sees no GPU", flush=True)
-        print(format_report(report := run_benchmark(rounds)))
+        print(run.format_report(report := run.run_benchmark(rounds)), flush=True)
+    if only != "generation":
+        try:
+            report["pooling"] = pooling.time_pooling(lines, rounds)
+            print(
+                f"Texts: {texts or 'sample sentences'}",
+                pooling.format_pooling(report["pooling"]),
+                sep="\n",
+            )
+        except pooling.NoPeer as error:
+            print(f"Skipping the encoders: {error}")
     if out:
         out.write_text(json.dumps(report, indent=2) + "\n")

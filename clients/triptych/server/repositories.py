@@ -101,7 +101,12 @@ def _fingerprint(source: str, machine: Sequence[object]) -> str:
     if source == STARTER:
         facts.append((STARTER_FOLDER / "bridge.json").read_bytes())
     elif folder.is_dir():
-        files = sorted(path for path in folder.resolve().iterdir() if path.is_file())
+        files = sorted(
+            path
+            for pattern in ("*", "[0-9]*/*")
+            for path in folder.resolve().glob(pattern)
+            if path.is_file()
+        )
         facts += [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     else:
         facts.append(source)

@@ -23,7 +23,8 @@ from triptych_export.graphs.writer import ONNX_TYPES
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TORCH_TYPES = {code: dtype for dtype, code in ONNX_TYPES.items()} | {
-    TensorProto.INT32: torch.int32
+    TensorProto.INT32: torch.int32,
+    TensorProto.INT64: torch.int64,
 }
 _ONLY_MOVE_VALUES = ("Concat", "Gather", "Reshape", "Slice", "Transpose")
 
@@ -87,7 +88,7 @@ def _widened(model: onnx.ModelProto) -> onnx.ModelProto:
             add("Cast", [weight.name], name, to=TensorProto.FLOAT)
     for node in graph.node:
         name = node.output[0]
-        if types[name] not in _HALVES or node.op_type in _ONLY_MOVE_VALUES:
+        if types.get(name) not in _HALVES or node.op_type in _ONLY_MOVE_VALUES:
             nodes.append(node)
             continue
         if node.op_type == "Cast":

@@ -18,6 +18,7 @@ from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Manifest, Measurement
 from triptych_export import samples
 from triptych_export.gate import compare, reference
+from triptych_export.gate.pooled import pooled_measurements
 from triptych_export.gate.running import LanguageRunner, image_graphs
 from triptych_export.progress import say, track
 from triptych_export.samples import drawings
@@ -70,6 +71,8 @@ class Gate:
         found.append(compare.relative_error("hidden states", hidden, self._their_hidden, exact))
         units = [[normalize(rows) for rows in side] for side in (hidden, self._their_hidden)]
         found.append(compare.relative_error("embeddings", units[0], units[1], exact))
+        sides = {"hidden": hidden}, {"hidden": self._their_hidden}
+        found += pooled_measurements(repository, manifest, *sides, exact)
         if manifest.runtime != "onnxruntime":
             found.append(self._in_a_batch(runner, exact))
         if exact or manifest.runtime != "onnxruntime":

@@ -24,6 +24,16 @@ def relative_error(
     return Measurement(f"{name}: relative L2 error", error, "at most", 1e-4 if exact else 0.03)
 
 
+def classes(ours: Tensor, theirs: Tensor, exact: bool) -> list[Measurement]:
+    """Probabilities or scores, [rows, labels]."""
+    gap, most = _number((ours - theirs).abs().max()), 1e-4 if exact else 0.02
+    found = [Measurement("classes and scores: largest difference", gap, "at most", most)]
+    if not exact and ours.shape[1] > 1:
+        share = float((ours.argmax(1) == theirs.argmax(1)).double().mean())
+        found.append(Measurement("classes: same top choice", share, "at least", 0.99))
+    return found
+
+
 def greedy_text(ours: Sequence[list[int]], theirs: Sequence[Tensor], exact: bool) -> Measurement:
     """Our tokens, against the reference's logits at each of those steps.
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from triptych_contract.errors import TriptychError
 from triptych_export.bridge.stored import WEIGHTS, Bridge
 from triptych_export.checkpoint import Checkpoint
+from triptych_export.poolers.classifier import head_task
 from triptych_export.weights import WeightFiles
 
 transformers.utils.logging.disable_progress_bar()
@@ -32,6 +33,7 @@ _VIT_TO_BLIP2 = {
 
 def language_model(checkpoint: Checkpoint) -> Any:
     """Options that say how to call the model, rather than what it computes, are overruled."""
+    tied: Any = {"tie_word_embeddings": True} if head_task(checkpoint.json("config.json")) else {}
     try:
         with checkpoint.for_transformers() as folder:
             return transformers.GPT2LMHeadModel.from_pretrained(
@@ -41,6 +43,7 @@ def language_model(checkpoint: Checkpoint) -> Any:
                 return_dict=True,
                 output_attentions=False,
                 generation_config=transformers.GenerationConfig(),
+                **tied,
             )
     except Exception as error:  # transformers has no one base class for its failures.
         raise TriptychError(

@@ -12,7 +12,7 @@ from triptych_backend.arrays import Floats
 from triptych_backend.runtime import loading
 from triptych_backend.runtime.device import loading as device_loading
 from triptych_backend.runtime.device.hardware import gpu_name
-from triptych_backend.runtime.protocol import GREEDY, Decoder, Graph, Segment
+from triptych_backend.runtime.protocol import GREEDY, Decoder, Encoder, Graph, Segment
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest
 from triptych_contract.settings import Settings
@@ -43,6 +43,12 @@ def image_graphs(repository: Path, manifest: Manifest) -> list[Graph]:
         else loading.load_stage_graphs(repository, manifest, role, settings)
         for role in (layout.VISION_ENCODER, layout.PROJECTION)
     ]
+
+
+def encoder(repository: Path, manifest: Manifest) -> Encoder:
+    if _simulated(manifest):
+        return device_loading.load_encoder(repository, manifest, Settings(), SimulatedEngine)
+    return loading.load_encoder(repository, manifest, Settings())
 
 
 class LanguageRunner:

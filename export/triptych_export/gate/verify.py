@@ -10,8 +10,9 @@ from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import Manifest, exports_in, read_manifest
 from triptych_contract.text_files import read_text
 from triptych_export.gate.checks import Gate
+from triptych_export.gate.encoder import EncoderGate
 from triptych_export.image_files import list_images, read_image
-from triptych_export.sources import open_source, reopen_source
+from triptych_export.sources import EncoderSource, open_any_source, reopen_source
 from triptych_export.staging import finish_interrupted_export
 
 _LARGEST_KEPT = (1024, 1024)
@@ -23,6 +24,7 @@ def verify(
     text: Path | None = None,
     images: Path | None = None,
     source: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Iterator[Manifest]:
     """Each export's manifest, with `fidelity` measured afresh."""
     finish_interrupted_export(repository)
@@ -40,12 +42,19 @@ def verify(
     pictures = [_read_small(path) for path in list_images(images)] if images else []
 
     for manifest in manifests:
-        opened = open_source(source) if source else reopen_source(manifest.source, repository)
+        opened = (
+            open_any_source(source, None, trust_remote_code)
+            if source
+            else reopen_source(manifest.source, repository, trust_remote_code)
+        )
         if (opened.language_spec(), opened.vision_spec()) != (manifest.language, manifest.vision):
             raise TriptychError(f"{opened.location} is not what {manifest.name} was exported from")
-        gate = Gate(opened, prose, pictures)
-        found = gate.vision(repository, manifest) if manifest.vision else []
-        found += gate.language(repository, manifest)
+        if isinstance(opened, EncoderSource):
+            found = EncoderGate(opened.encoder, prose)(repository, manifest)
+        else:
+            gate = Gate(opened, prose, pictures)
+            found = gate.vision(repository, manifest) if manifest.vision else []
+            found += gate.language(repository, manifest)
         yield dataclasses.replace(manifest, fidelity=found)
 
 

@@ -8,10 +8,31 @@ from torch import Tensor, fx
 
 from triptych_export.graphs.int8 import quantise
 from triptych_export.graphs.lowering import Lowering
+from triptych_export.graphs.writer import GraphWriter
 from triptych_models import ops
 
 MICROSOFT = "com.microsoft"
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level for integer arithmetic.
+
+
+def int8_product(
+    writer: GraphWriter, name: str, x: str, weight: Tensor, bias: Tensor | None, block: int
+) -> str:
+    """x @ weight.T + bias, with the tensors stored under `name`."""
+    outs, channels = weight.shape
+    codes, scales = quantise(weight, block)
+    stored = writer.weight(f"{name}.codes", codes), writer.weight(f"{name}.scales", scales)
+    shift = () if bias is None else ("", "", writer.weight(f"{name}.bias", bias))
+    return writer.node(
+        "MatMulNBits",
+        *(x, *stored, *shift),
+        domain=MICROSOFT,
+        K=channels,
+        N=outs,
+        bits=8,
+        block_size=block,
+        accuracy_level=_INT8_ACTIVATIONS,
+    )
 
 
 class CpuLowering(Lowering):
@@ -23,19 +44,7 @@ class CpuLowering(Lowering):
         if not block:
             product = self.writer.node("MatMul", x, self.put(node, "weight", weight.T))
             return self.writer.node("Add", product, self.put(node, "bias", bias))
-        outs, channels = weight.shape
-        codes, scales = quantise(weight, block)
-        stored = self.put(node, "codes", codes), self.put(node, "scales", scales)
-        return self.writer.node(
-            "MatMulNBits",
-            *(x, *stored, "", "", self.put(node, "bias", bias)),
-            domain=MICROSOFT,
-            K=channels,
-            N=outs,
-            bits=8,
-            block_size=block,
-            accuracy_level=_INT8_ACTIVATIONS,
-        )
+        return int8_product(self.writer, str(node.target), x, weight, bias, block)
 
     def activation(self, node: fx.Node, op: ops.Activation, x: str) -> str:
         add = self.writer.node

@@ -24,6 +24,17 @@ from triptych_models import ops
 from triptych_models.saved import PRECISIONS
 
 
+def matrix(writer: GraphWriter, name: str, weight: Tensor, dtype: torch.dtype, int8: bool) -> str:
+    """weight [out, in] as a value [in, out] of this type. int8 has a scale for each output."""
+    if not int8:
+        return writer.weight(f"{name}.weight", weight.T.to(dtype))
+    codes, scales = quantise(weight, weight.shape[1])
+    signed = (codes[:, 0].T.short() - 128).to(torch.int8)
+    scales = scales[:, 0].clamp(min=torch.finfo(dtype).tiny / 1024).to(dtype)
+    stored = writer.weight(f"{name}.codes", signed), writer.weight(f"{name}.scales", scales)
+    return writer.node("DequantizeLinear", *stored, axis=1)
+
+
 class TensorRtLowering(Lowering):
     # The first in which DequantizeLinear gives half precision.
     opsets: ClassVar[Mapping[str, int]] = {"": 19}
@@ -54,23 +65,13 @@ class TensorRtLowering(Lowering):
         self.halves.add(x)
         return x
 
-    def put_half(self, node: fx.Node, name: str, tensor: Tensor) -> str:
-        return self.put(node, name, tensor.to(self.dtype))
-
     def product(
         self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None
     ) -> str:
         add = self.writer.node
-        if block:
-            codes, scales = quantise(weight, block)
-            signed = (codes[:, 0].T.short() - 128).to(torch.int8)
-            scales = scales[:, 0].clamp(min=torch.finfo(self.dtype).tiny / 1024)
-            stored = self.put(node, "codes", signed), self.put_half(node, "scales", scales)
-            matrix = add("DequantizeLinear", *stored, axis=1)
-        else:
-            matrix = self.put_half(node, "weight", weight.T)
-        product = add("MatMul", self.narrow(x), matrix)
-        return self.half(add("Add", product, self.put_half(node, "bias", bias)))
+        stored = matrix(self.writer, str(node.target), weight, self.dtype, bool(block))
+        product = add("MatMul", self.narrow(x), stored)
+        return self.half(add("Add", product, self.put(node, "bias", bias.to(self.dtype))))
 
     def head_product(
         self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None

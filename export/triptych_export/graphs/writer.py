@@ -20,6 +20,7 @@ ONNX_TYPES: dict[torch.dtype, int] = {
     torch.uint8: onnx.TensorProto.UINT8,
 }
 _ALIGNMENT = 4096  # Lets a runtime map a weight instead of copying it.
+_LEAST_EXTERNAL_BYTES = 128
 
 Shape = Sequence[int | str]
 
@@ -93,6 +94,27 @@ class GraphWriter:
             tensor.external_data.add(key=key, value=str(entry))
         return name
 
+    def copy_weight(self, tensor: onnx.TensorProto, folder: Path) -> None:
+        """From another graph, whose weights' file is in `folder`."""
+        copy = onnx.TensorProto()
+        copy.CopyFrom(tensor)
+        array = numpy_helper.to_array(copy, str(folder))
+        # Shapes and axes must be in the graph itself, where shape inference can read them.
+        if array.dtype == np.float32 and array.nbytes >= _LEAST_EXTERNAL_BYTES:
+            self.weight(tensor.name, torch.tensor(array))
+        else:
+            self._graph.initializer.append(numpy_helper.from_array(array, tensor.name))
+
+    def copy_node(self, node: onnx.NodeProto) -> None:
+        """Without its notes, which hold the paths of the machine that traced it."""
+        self._graph.node.append(node)
+        _drop_notes(self._graph.node[-1])
+
+    def rename(self, value: str, name: str) -> None:
+        """Name the output of the node that was added last."""
+        assert self._graph.node[-1].output[0] == value
+        self._graph.node[-1].output[0] = name
+
     def node(
         self, op: str, *inputs: str, more_outputs: Sequence[str] = (), **attributes: Any
     ) -> str:
@@ -101,6 +123,13 @@ class GraphWriter:
         node = helper.make_node(op, inputs, [name, *more_outputs], name, **attributes)
         self._graph.node.append(node)
         return name
+
+
+def _drop_notes(node: onnx.NodeProto) -> None:
+    node.ClearField("metadata_props")
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            _drop_notes(inner)
 
 
 def _value_info(name: str, dtype: npt.DTypeLike, shape: Shape) -> onnx.ValueInfoProto:

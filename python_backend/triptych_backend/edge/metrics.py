@@ -10,8 +10,9 @@ _log = logging.getLogger(__name__)
 _INTERVAL_S = 0.2
 _DESCRIPTIONS = {
     "unfinished_requests": "Requests accepted and not yet answered",
-    "steps_total": "Forward steps of the language model",
-    "rows_total": "Token and image rows that the language model has read",
+    "steps_total": "Forward steps of the language model or encoder",
+    "rows_total": "Token and image rows that the language model or encoder has read",
+    "padding_rows_total": "Rows of padding that the encoder has read beside them",
     "running_sequences": "Sequences that hold a cache slot",
     "waiting_sequences": "Sequences waiting for cache room",
     "reserved_cache_tokens": "Cache room promised to the running sequences",

@@ -140,6 +140,15 @@ class Encode(_AnswersLater):
         return EncodeStage(context)
 
 
+class Encoder(_AnswersLater):
+    role = layout.ENCODE
+
+    def build(self, context: Context) -> QueueStage:
+        from triptych_backend.stages.encoder import EncoderStage
+
+        return EncoderStage(context)
+
+
 class Preprocess(_AnswersLater):
     role = layout.PREPROCESS
 

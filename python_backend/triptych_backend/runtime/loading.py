@@ -6,8 +6,9 @@ The device runtimes are imported only when they are used, since they bring torch
 from pathlib import Path
 
 from triptych_backend.runtime.onnx_decoder import OnnxDecoder
+from triptych_backend.runtime.onnx_encoder import OnnxEncoder
 from triptych_backend.runtime.onnx_graph import OnnxGraph
-from triptych_backend.runtime.protocol import Decoder, Graph
+from triptych_backend.runtime.protocol import Decoder, Encoder, Graph
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import RUNTIMES, Manifest
@@ -31,6 +32,14 @@ def load_stage_graphs(repository: Path, manifest: Manifest, role: str, settings:
         return loading.load_graphs(repository, manifest, role, settings)
     paths = [layout.graph_path(repository, manifest.name, graph) for graph in graphs]
     return OnnxGraph(paths, settings.threads)
+
+
+def load_encoder(repository: Path, manifest: Manifest, settings: Settings) -> Encoder:
+    if _on_device(manifest, "encoder"):
+        from triptych_backend.runtime.device import loading
+
+        return loading.load_encoder(repository, manifest, settings)
+    return OnnxEncoder(layout.graph_path(repository, manifest.name, "encoder"), settings.threads)
 
 
 def _on_device(manifest: Manifest, graph: str) -> bool:

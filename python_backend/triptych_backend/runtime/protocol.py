@@ -1,8 +1,11 @@
 """What the engine and the stages need from a runtime."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
+
+import numpy as np
+import numpy.typing as npt
 
 from triptych_backend.arrays import Floats
 from triptych_contract.errors import InternalError
@@ -76,3 +79,25 @@ class Decoder(Protocol):
 class Graph(Protocol):
     def __call__(self, batch: Floats) -> Floats:
         """Run a graph of one input and one output, or several in a row."""
+
+
+# Each of the encoder's inputs, [lines, columns], padded on the right.
+TokenBatch = dict[str, npt.NDArray[np.int64]]
+
+
+class Encoder(Protocol):
+    @property
+    def lanes(self) -> int:
+        """How many batches it should be given at once, from as many threads."""
+
+    @property
+    def cells_per_run(self) -> int:
+        """What one more run costs, in padding that would take as long."""
+
+    def __call__(
+        self, batch: TokenBatch, outputs: Collection[str], alone: bool = True
+    ) -> dict[str, Floats]:
+        """`hidden` is [lines, columns, width]. `logits` has a row for each line, or cell.
+
+        `alone` says that no other lane has work.
+        """

@@ -24,8 +24,7 @@ class Context:
     call: Callable[[str, Tensors], Tensors]
 
     def load_tokenizer(self) -> Tokenizer:
-        folder = layout.version_folder(self.repository, self.manifest.name, layout.LANGUAGE_MODEL)
-        return Tokenizer.from_file(str(folder / layout.TOKENIZER_FILE))
+        return Tokenizer.from_file(str(layout.tokenizer_path(self.repository, self.manifest)))
 
 
 class Reply(Protocol):

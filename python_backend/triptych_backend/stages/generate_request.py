@@ -3,7 +3,8 @@
 from triptych_backend.engine.generation import GenerationOptions
 from triptych_backend.engine.sampling import Sampling
 from triptych_backend.stages.inputs import Inputs
-from triptych_backend.stages.prompts import Item, Prompts, read_truncate
+from triptych_backend.stages.items import Item
+from triptych_backend.stages.prompts import Prompts, read_truncate
 from triptych_contract.errors import InvalidRequest
 from triptych_contract.manifest import LanguageSpec
 

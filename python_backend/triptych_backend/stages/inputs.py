@@ -36,7 +36,7 @@ class Inputs:
     def __init__(self, tensors: Tensors, settings: Settings) -> None:
         self.tensors = tensors
         self.settings = settings
-        size = sum(map(byte_size, tensors.values()))
+        self.num_bytes = size = sum(map(byte_size, tensors.values()))
         if size > settings.max_request_bytes:
             raise InvalidRequest(
                 f"the request has {size} bytes; max_request_bytes is {settings.max_request_bytes}"

@@ -1,4 +1,4 @@
-"""`NAME`: generation when called directly, hidden states when it is an ensemble's step."""
+"""`NAME`: generation when called directly, pooled hidden states when it is an ensemble's step."""
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from triptych_backend.runtime.protocol import GREEDY, Segment
 from triptych_backend.stages.cancellation import CancelledTickets
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.generate_request import read_generation
-from triptych_backend.stages.inputs import Inputs, byte_size, strings
+from triptych_backend.stages.inputs import Inputs
+from triptych_backend.stages.pooling import read_options
 from triptych_backend.stages.prompts import Prompts, preprocess_inputs
 from triptych_backend.stages.responses import HiddenStateOutbox, ItemListener, TextOutbox
 from triptych_backend.stages.sender import Sender
@@ -57,7 +58,7 @@ class LanguageModelStage:
             self._read_hidden_states(inputs, reply)
         elif "image" in inputs or "pixel_values" in inputs:
             self._image_workers.submit(reply, lambda: self._generate(inputs, reply))
-        elif sum(map(byte_size, request.values())) > _SMALL_BYTES:
+        elif inputs.num_bytes > _SMALL_BYTES:
             self._readers.submit(reply, lambda: self._generate(inputs, reply))
         else:
             self._generate(inputs, reply)
@@ -111,8 +112,9 @@ class LanguageModelStage:
             raise InvalidRequest(f"encode_ids may hold {layout.MAX_PIECE_ROWS} tokens in all")
         ids = self._prompts.checked_ids("encode_ids", inputs.tensors["encode_ids"])
 
+        pooling, _ = read_options(inputs, "encode")
         passed_on: Tensors = {
-            "hidden_pooling": strings([inputs.choice("encode_pooling", "", tensors.POOLINGS)]),
+            "hidden_pooling": inputs.tensors["encode_pooling"],
             "hidden_normalize": inputs.tensors["encode_normalize"],
         }
         ticket = inputs.tensors[tensors.TICKET].item()
@@ -124,5 +126,5 @@ class LanguageModelStage:
             prompt = Prompt(
                 ids[end - lengths[index] : end], None if images is None else images[index]
             )
-            jobs.append(HiddenStateJob(prompt, ItemListener(outbox, index)))
+            jobs.append(HiddenStateJob(prompt, ItemListener(outbox, index, pooling, prompt.ids)))
         self._engine_thread.submit(jobs)

@@ -1,40 +1,62 @@
-"""`NAME_pooling`: hidden states -> vectors."""
+"""`NAME_pooling`: the language model's pooled rows -> vectors and classes.
 
-from collections.abc import Callable, Sequence
+The language model's stage does the pooling itself, so that only the rows that are wanted travel.
+"""
 
-import numpy as np
+import dataclasses
+import json
+from collections.abc import Sequence
 
 from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.pooling.heads import Finish, Heads
+from triptych_backend.pooling.methods import Pooling
 from triptych_backend.stages.context import Context
 from triptych_backend.stages.inputs import Inputs
-from triptych_contract.errors import InvalidRequest, RequestError
-from triptych_contract.tensors import POOLED, POOLINGS
+from triptych_contract.errors import InvalidRequest, RequestError, quote
+from triptych_contract.pooler import POOLINGS, SEQUENCE_POOLINGS
+from triptych_contract.tensors import POOLED
 
-# Each takes one item's states [tokens, width] and gives its rows.
-_METHODS: dict[str, Callable[[Floats], Floats]] = {
-    "cls": lambda states: states[:1],
-    "last": lambda states: states[-1:],
-    "mean": lambda states: states.mean(0, np.float64, keepdims=True).astype(np.float32),
-    "all": lambda states: states,
-}
+
+def write_options(pooling: Pooling, finish: Finish) -> str:
+    """One string, so that a stored ensemble needs no new tensor for a new option."""
+    return json.dumps(
+        [dataclasses.astuple(pooling), [finish.classify, finish.columns, finish.dimensions]]
+    )
+
+
+def read_options(inputs: Inputs, prefix: str) -> tuple[Pooling, Finish]:
+    """The door has checked them, but any caller can set these inputs."""
+    (text,), activate = (
+        inputs.texts(f"{prefix}_pooling", "max_items"),
+        inputs.flag(f"{prefix}_normalize"),
+    )
+    if text in POOLINGS:
+        return Pooling(text), Finish(activate=activate)
+    try:
+        (method, skip, tag), (classify, columns, dimensions) = json.loads(text)
+        numbers = [skip, tag or 0, dimensions or 0, *(columns or ())]
+        known = method in POOLINGS or set(method.split("+")) <= set(SEQUENCE_POOLINGS)
+        if known and len(method) < 100 and all(type(n) is int and n >= 0 for n in numbers):
+            return Pooling(method, skip, tag), Finish(bool(classify), activate, columns, dimensions)
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        pass
+    raise InvalidRequest(
+        f"{prefix}_pooling must be one of {', '.join(POOLINGS)}, not {quote(text)}"
+    )
 
 
 class PoolingStage:
     def __init__(self, context: Context) -> None:
         self._settings = context.settings
+        self._heads = Heads.load(context.repository, context.manifest)
 
     def run(self, requests: Sequence[Tensors]) -> list[Tensors | RequestError]:
-        return [{POOLED.name: self._pool(Inputs(one, self._settings))} for one in requests]
+        return [{POOLED.name: self._finish(Inputs(one, self._settings))} for one in requests]
 
-    def _pool(self, inputs: Inputs) -> Floats:
-        method = _METHODS[inputs.choice("hidden_pooling", "", POOLINGS)]
-        states = inputs.floats("hidden_states", (-1, -1))
-        lengths = inputs.tensors["hidden_lengths"].astype(np.int64)
-        if lengths.sum() != len(states) or lengths.min() < 1:
-            raise InvalidRequest(
-                "hidden_lengths must be positive and add up to hidden_states' rows"
-            )
-        rows = np.concatenate([method(item) for item in np.split(states, lengths.cumsum()[:-1])])
-        if inputs.flag("hidden_normalize"):
-            rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-        return rows
+    def _finish(self, inputs: Inputs) -> Floats:
+        _, finish = read_options(inputs, "hidden")
+        states = inputs.tensors["hidden_states"]
+        # `step` can leave no rows at all.
+        return self._heads(
+            inputs.floats("hidden_states", (-1, -1)) if len(states) else states, finish
+        )

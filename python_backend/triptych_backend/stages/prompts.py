@@ -1,67 +1,23 @@
-"""From a request's text, ids and image to the items that the language model reads.
+"""From a request's text, ids and image to the items that a network reads.
 
 Both public models build their items here, so they follow the same rules.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import numpy.typing as npt
 from tokenizers import Tokenizer
 
-from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.arrays import Tensors
 from triptych_backend.stages.context import Context
 from triptych_backend.stages.inputs import Inputs, item_name, strings
+from triptych_backend.stages.items import NO_SPAN, Item, Picture
 from triptych_contract.errors import InvalidRequest
 
 TEXT_INPUTS = ("text_input", "input_ids")
 IMAGE_INPUTS = ("image", "pixel_values", "image_embeds")
-_NO_SPAN = (0, 0)
-
-Span = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Picture:
-    """An image in one of its three forms, and how many rows it becomes."""
-
-    num_rows: int
-    file: bytes | None = None
-    pixels: Floats | None = None
-    rows: Floats | None = None
-
-
-@dataclass(frozen=True)
-class Item:
-    """The first `num_before` and last `num_after` ids were added to the text, and are never cut.
-
-    `spans` has each id's place in the text, in characters; it is None when ids were given.
-    """
-
-    name: str
-    ids: list[int]
-    spans: list[Span] | None = None
-    num_before: int = 0
-    num_after: int = 0
-    picture: Picture | None = None
-
-    @property
-    def num_image_rows(self) -> int:
-        return self.picture.num_rows if self.picture else 0
-
-    @property
-    def num_rows(self) -> int:
-        return self.num_image_rows + len(self.ids)
-
-    def cut(self, excess: int, side: str) -> "Item":
-        """Drop up to `excess` of the text's own tokens from its `left` or `right`; one stays."""
-        first, end = self.num_before, len(self.ids) - self.num_after
-        if (excess := min(excess, end - first - 1)) <= 0:
-            return self
-        start, stop = (first, first + excess) if side == "left" else (end - excess, end)
-        spans = self.spans and self.spans[:start] + self.spans[stop:]
-        return replace(self, ids=self.ids[:start] + self.ids[stop:], spans=spans)
 
 
 def preprocess_inputs(pictures: Sequence[Picture], first_item: int | None) -> Tensors:
@@ -79,8 +35,13 @@ class Prompts:
         self._manifest = context.manifest
         self._tokenizer = tokenizer
         self._max_text_bytes = context.settings.max_text_bytes
+        # The tokens that the tokenizer puts before and after a text.
+        probe = tokenizer.encode("a")
+        own = [at for at, owner in enumerate(probe.sequence_ids) if owner == 0] or [len(probe.ids)]
+        self._frame: tuple[list[int], list[int]] = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
         context_tokens = context.manifest.language.context_tokens
-        self.max_rows = min(context_tokens, context.settings.cache_tokens)
+        room = context_tokens if context.manifest.encoder else context.settings.cache_tokens
+        self.max_rows = min(context_tokens, room)
         whose = "the context" if self.max_rows == context_tokens else "cache_tokens"
         self.limit_text = f"{whose} of {self.max_rows}"
 
@@ -96,8 +57,15 @@ class Prompts:
             return [Picture(len(rows), rows=rows)]
         return [Picture(vision.rows_per_image, file) for file in inputs.items("image", "max_items")]
 
-    def items(self, inputs: Inputs, keep: int | None, side: str) -> Iterator[Item]:
-        """The request's items, each with at most `keep` tokens of text.
+    def items(
+        self,
+        inputs: Inputs,
+        keep: int | None,
+        side: str,
+        prefix: str = "",
+        seconds: Sequence[str] | None = None,
+    ) -> Iterator[Item]:
+        """The request's items, each with at most `keep` tokens; with `seconds`, read as pairs.
 
         Lazy, so that a caller can refuse one without the rest being tokenised.
         """
@@ -109,20 +77,39 @@ class Prompts:
             raise InvalidRequest(
                 f"there are {len(pictures)} images and {count} texts; they are paired one to one"
             )
-        if not (pictures or count):
+        if not (count := count or len(pictures)):
             wanted = TEXT_INPUTS + (IMAGE_INPUTS if self._manifest.vision else ())
             raise InvalidRequest(f"the request is empty; give one of {', '.join(wanted)}")
-        for index in range(count or len(pictures)):
+        if seconds is not None:
+            inputs.refuse(["input_ids"], "a pair is put together from texts")
+            self.check_pairing(inputs, len(seconds))
+        for index in range(len(seconds) if seconds else count):
+            first = index % count
+            name = item_name("text_input" if texts else "image", first, count)
+            parts = [texts[first]] if texts else []
+            if seconds:
+                name += f" with {item_name('text_pair', index, len(seconds))}"
+                parts.append(seconds[index])
             if given == "input_ids":
-                item = Item(given, self.checked_ids(given, inputs.tensors[given]))
+                item = self._from_ids(self.checked_ids(given, inputs.tensors[given]))
             else:
-                name = item_name("text_input" if texts else "image", index, count or len(pictures))
-                item = self._tokenize(name, texts[index] if texts else "")
-            if not pictures and len(item.ids) == item.num_before + item.num_after:
-                raise InvalidRequest(f"{item.name} is empty")
-            if keep is not None:
-                item = item.cut(len(item.ids) - keep, side)
-            yield self._after(pictures[index], item) if pictures else item
+                item = self._tokenize(name, prefix, *parts)
+            yield self._finish(item, pictures[first] if pictures else None, keep, side)
+
+    def texts(
+        self, name: str, texts: Sequence[str], keep: int | None, side: str, prefix: str
+    ) -> Iterator[Item]:
+        for index, text in enumerate(texts):
+            item = self._tokenize(item_name(name, index, len(texts)), prefix, text)
+            yield self._finish(item, None, keep, side)
+
+    def check_pairing(self, inputs: Inputs, num_seconds: int) -> None:
+        lists = [inputs.tensors[name].size for name in ("text_input", "image") if name in inputs]
+        if (firsts := max([1, *lists])) not in (1, num_seconds) or not num_seconds:
+            raise InvalidRequest(
+                f"text_pair has {num_seconds} texts for {firsts} items; "
+                "give 1 item against 1 or n texts, or n against n"
+            )
 
     def checked_ids(self, name: str, ids: npt.ArrayLike) -> list[int]:
         array, vocab_size = np.asarray(ids, np.int64), self._manifest.language.vocab_size
@@ -136,23 +123,48 @@ class Prompts:
         checked: list[int] = array.tolist()
         return checked
 
-    def _tokenize(self, name: str, text: str) -> Item:
+    def _from_ids(self, ids: list[int]) -> Item:
+        """Special tokens at the ends are kept as a tokenizer would keep them."""
+        before, after = self._frame
+        first = len(before) if ids[: len(before)] == before else 0
+        last = len(ids) - (len(after) if ids[first:][-len(after) :] == after else 0)
+        return Item("input_ids", ids, (range(first, last),))
+
+    def _tokenize(self, name: str, prefix: str, text: str = "", *second: str) -> Item:
         # The batch form releases the interpreter lock, which the engine's thread needs.
-        (encoding,) = self._tokenizer.encode_batch([text])
-        ids, added = self.checked_ids(name, encoding.ids), encoding.special_tokens_mask
-        num_before = added.index(0) if 0 in added else len(added)
-        return Item(name, ids, encoding.offsets, num_before, sum(added) - num_before)
+        (encoding,) = self._tokenizer.encode_batch(
+            [(prefix + text, *second) if second else prefix + text]
+        )
+        ids, owners, spans = encoding.ids, encoding.sequence_ids, encoding.offsets
+        if max(ids, default=0) >= self._manifest.language.vocab_size:
+            self.checked_ids(name, ids)
+        texts = []
+        for owner in range(1 + len(second)):
+            start = owners.index(owner) if owner in owners else len(ids) - len(self._frame[1])
+            texts.append(range(start, start + owners.count(owner)))
+        if skip := len(prefix):
+            spans = [(max(0, start - skip), max(0, end - skip)) for start, end in spans]
+        return Item(name, ids, tuple(texts), spans, encoding.type_ids)
+
+    def _finish(self, item: Item, picture: Picture | None, keep: int | None, side: str) -> Item:
+        # An encoder has an answer for its special tokens alone, as it has in transformers.
+        has_text = item.ids if self._manifest.encoder else any(item.texts)
+        if not (picture or has_text):
+            raise InvalidRequest(f"{item.name} is empty")
+        if keep is not None:
+            item = item.cut(len(item.ids) - keep, side)
+        return self._after(picture, item) if picture else item
 
     def _after(self, picture: Picture, item: Item) -> Item:
         """BLIP-2 is trained on image rows, then BOS, then text."""
-        bos_id = self._manifest.language.bos_id
-        if bos_id is None or item.ids[:1] == [bos_id]:
-            return replace(
-                item, picture=picture, num_before=max(item.num_before, bos_id is not None)
-            )
-        spans = None if item.spans is None else [_NO_SPAN, *item.spans]
-        ids = [bos_id, *item.ids]
-        return Item(item.name, ids, spans, item.num_before + 1, item.num_after, picture)
+        bos_id, (first, *others) = self._manifest.language.bos_id, item.texts
+        if bos_id is None:
+            return replace(item, picture=picture)
+        if item.ids[:1] == [bos_id]:
+            return replace(item, picture=picture, texts=(first[first.start == 0 :], *others))
+        texts = tuple(range(text.start + 1, text.stop + 1) for text in item.texts)
+        spans = None if item.spans is None else [NO_SPAN, *item.spans]
+        return Item(item.name, [bos_id, *item.ids], texts, spans, picture=picture)
 
 
 def read_truncate(inputs: Inputs) -> tuple[int | None, bool]:

@@ -11,6 +11,7 @@ from triptych_backend.engine.generation import GenerationOptions, Piece
 from triptych_backend.engine.job import Prompt
 from triptych_backend.engine.sampling import TokenScore
 from triptych_backend.engine.text import Detokenizer
+from triptych_backend.pooling.methods import Pooling
 from triptych_backend.stages.context import Reply
 from triptych_backend.stages.inputs import strings
 from triptych_backend.stages.sender import Outbox, Sender
@@ -74,7 +75,7 @@ class TextOutbox(Outbox[Piece]):
 
 
 class HiddenStateOutbox(Outbox[tuple[int, Floats]]):
-    """Gathers the hidden states of a request's items, which finish in any order."""
+    """Gathers the pooled rows of a request's items, which finish in any order."""
 
     def __init__(
         self,
@@ -111,9 +112,11 @@ class ItemListener:
 
     outbox: HiddenStateOutbox
     index: int
+    pooling: Pooling
+    ids: list[int]
 
     def put(self, result: Floats) -> None:
-        self.outbox.put((self.index, result))
+        self.outbox.put((self.index, self.pooling(result, self.ids)))
 
     def fail(self, error: RequestError) -> None:
         self.outbox.fail(error)

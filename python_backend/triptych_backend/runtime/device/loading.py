@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from triptych_backend.runtime.device.decoder import DeviceDecoder
+from triptych_backend.runtime.device.encoders import TensorRtEncoder, TorchEncoder
 from triptych_backend.runtime.device.graph import DeviceGraph, ImageNetwork
 from triptych_backend.runtime.device.hardware import Device, gpu_name, open_device
 from triptych_backend.runtime.device.step import LanguageNetwork
@@ -23,7 +24,7 @@ from triptych_contract import layout
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Manifest
 from triptych_contract.settings import Settings
-from triptych_contract.step_shapes import StepShapes
+from triptych_contract.step_shapes import EncoderShapes, StepShapes
 
 _log = logging.getLogger(__name__)
 # Where there is no GPU, the gate runs the engines' ONNX files in their place.
@@ -67,6 +68,22 @@ def load_graphs(
     item_shape: Sequence[int] = layout.stages(manifest)[role].inputs[0].dims[1:]
     with _loading(manifest, settings) as device:
         return DeviceGraph([load(graph) for graph in layout.graphs_in(role)], item_shape, device)
+
+
+def load_encoder(
+    repository: Path,
+    manifest: Manifest,
+    settings: Settings,
+    open_engine: OpenEngine = TensorRtEngine,
+) -> TensorRtEncoder | TorchEncoder:
+    path = layout.graph_path(repository, manifest.name, "encoder")
+    with _loading(manifest, settings) as device:
+        if manifest.runtime == "torch":
+            return TorchEncoder(path.with_suffix(layout.CHECKPOINT_SUFFIX), manifest, device)
+        # A batch past the engine's own limits is run in parts.
+        built = EncoderShapes(manifest.language, Settings().changed(manifest.settings))
+        engine = open_engine(path.with_suffix(layout.ENGINE_SUFFIX), manifest, device)
+        return TensorRtEncoder(engine, built, device)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ _TYPES = {
     "HALF": torch.float16,
     "BF16": torch.bfloat16,
     "INT32": torch.int32,
+    "INT64": torch.int64,
 }
 
 

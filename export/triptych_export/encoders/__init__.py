@@ -1,0 +1,1 @@
+"""Exporting any text model that transformers loads, other than the families that we write out."""

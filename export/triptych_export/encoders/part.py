@@ -1,0 +1,73 @@
+"""An encoder's one graph: the precisions to try, and writing it for a runtime."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from triptych_backend.engine.encoding import padded
+from triptych_contract import layout
+from triptych_contract.manifest import Manifest
+from triptych_export import samples, targets
+from triptych_export.encoders.kernels import int8_is_faster
+from triptych_export.encoders.rewriting import TracedGraph
+from triptych_export.encoders.source import Encoder
+from triptych_export.encoders.tracing import trace_encoder
+from triptych_export.graphs.calibration import ChannelSizes
+from triptych_export.graphs.description import Precision
+from triptych_export.graphs.int8 import Int8
+from triptych_export.parts import Recipe
+from triptych_export.progress import say
+
+
+class EncoderPart:
+    names = ("encoder",)
+
+    def __init__(
+        self, encoder: Encoder, repository: Path, manifest: Manifest, scratch: Path, insist: bool
+    ) -> None:
+        """With `insist`, a precision is tried even where it is slow."""
+        self._insist = insist
+        self._encoder = encoder
+        self._manifest = manifest
+        self._scratch = scratch
+        self._path = layout.graph_path(repository, manifest.name, "encoder")
+        head = manifest.pooler.head
+        self._head_too = head is not None and head.dtype == "model"
+        encoder.tokenizer.save(str(layout.tokenizer_path(repository, manifest)), False)
+
+    def recipes(self, precision: str) -> Iterator[Recipe]:
+        if precision != "int8":
+            yield (Precision(precision),)
+        elif self._manifest.runtime == "tensorrt":
+            yield (Precision("fp16", Int8({}, None)),)
+        else:
+            for block in (128, 32):
+                if self._insist or int8_is_faster(
+                    self._encoder.language.width, block, self._scratch
+                ):
+                    yield (Precision("fp32", Int8(self._sizes, block)),)
+                else:
+                    say(f"Skipping int8 in groups of {block}, which is no faster than fp32 here")
+
+    def write(self, graph: str, precision: Precision) -> None:
+        if self._manifest.runtime == "torch":
+            # In fp32 whatever the precision, which the runtime applies as it loads.
+            folder = self._path.with_suffix(layout.CHECKPOINT_SUFFIX)
+            self._encoder.module.model.save_pretrained(folder)
+            for path in folder.iterdir():
+                path.chmod(folder.stat().st_mode & 0o666)
+            return
+        self._traced.write(self._path, precision, self._head_too)
+        if self._manifest.runtime == "tensorrt":
+            targets.build_for(self._manifest, graph, self._path, precision)
+
+    @cached_property
+    def _sizes(self) -> ChannelSizes:
+        texts = samples.sentences(samples.calibration_text())
+        batches = [padded([self._encoder.tokens(text)], self._encoder.spec) for text in texts]
+        return self._traced.calibrate(batches, self._head_too)
+
+    @cached_property
+    def _traced(self) -> TracedGraph:
+        trace_encoder(self._encoder, self._manifest.runtime, path := self._scratch / "traced.onnx")
+        return TracedGraph(path)

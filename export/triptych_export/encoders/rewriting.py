@@ -1,0 +1,120 @@
+"""Writing a traced fp32 graph at a precision, by replacing its products with weights.
+
+Everything else stays in fp32: norms, masks, softmax and the residual stream.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+import torch
+from onnx import TensorProto, numpy_helper
+from torch import Tensor
+
+from triptych_backend.runtime.onnx_graph import open_session
+from triptych_backend.runtime.protocol import TokenBatch
+from triptych_contract.errors import TriptychError
+from triptych_export.graphs import cpu, tensorrt
+from triptych_export.graphs.calibration import ChannelSizes
+from triptych_export.graphs.description import Precision
+from triptych_export.graphs.int8 import balance
+from triptych_export.graphs.writer import ONNX_TYPES, GraphWriter
+from triptych_export.progress import track
+from triptych_models.saved import PRECISIONS
+
+
+class TracedGraph:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._model = onnx.load(path, load_external_data=False)
+        self._weights = {tensor.name: tensor for tensor in self._model.graph.initializer}
+
+    def products(self, head_too: bool) -> list[onnx.NodeProto]:
+        """The head is whatever is computed from the last hidden states."""
+        head, found = {"hidden"}, []
+        for node in self._model.graph.node:
+            if in_head := not head.isdisjoint(node.input):
+                head.update(node.output)
+            weight = self._weights.get(node.input[1]) if len(node.input) > 1 else None
+            is_matrix = weight and len(weight.dims) == 2 and weight.data_type == TensorProto.FLOAT
+            if is_matrix and _is_plain_product(node) and (head_too or not in_head):
+                found.append(node)
+        return found
+
+    def calibrate(self, batches: Sequence[TokenBatch], head_too: bool) -> ChannelSizes:
+        """By weight: the root mean square of each channel that it multiplies."""
+        products = self.products(head_too)
+        watched = list({node.input[0]: None for node in products})
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        known = {one.name for one in model.graph.output}
+        model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in watched if n not in known)
+        (path := self._path.with_name("watched.onnx")).write_bytes(model.SerializeToString())
+        session = open_session(path, threads=0)
+        squares: dict[str, list[Tensor]] = {name: [] for name in watched}
+        for batch in track(batches, "Calibrating the encoder"):
+            for name, array in zip(watched, session.run(watched, batch), strict=True):
+                squares[name].append(torch.from_numpy(array).flatten(0, -2).square().mean(0))
+        return {
+            node.input[1]: torch.stack(squares[node.input[0]]).mean(0).sqrt() for node in products
+        }
+
+    def write(self, path: Path, precision: Precision, head_too: bool) -> None:
+        graph, rounds = self._model.graph, precision.label != "fp32"
+        products = {node.output[0] for node in self.products(head_too)} if rounds else set()
+        if rounds and not products:
+            raise TriptychError(
+                f"{precision.label} was asked for, but there is no layer to convert"
+            )
+        opsets = {one.domain: one.version for one in self._model.opset_import}
+        if precision.int8 and precision.int8.block:
+            opsets[cpu.MICROSOFT] = 1
+        kept = [node for node in graph.node if node.output[0] not in products]
+        # A subgraph may read any weight by name.
+        nested = any(attribute.HasField("g") for node in kept for attribute in node.attribute)
+        read = {name for node in kept for name in node.input}
+        with GraphWriter(path, opsets) as writer:
+            for name, tensor in self._weights.items():
+                if nested or name in read:
+                    writer.copy_weight(tensor, self._path.parent)
+            for node in track(graph.node, f"Writing {path.name} ({precision.label})"):
+                if node.output[0] in products:
+                    writer.rename(self._product(node, writer, precision), node.output[0])
+                else:
+                    writer.copy_node(node)
+            for value in graph.input:
+                writer.input(value.name, "int64", ("lines", "columns"))
+            for value in graph.output:
+                *grid, last = value.type.tensor_type.shape.dim
+                writer.output(value.name, (*("lines", "columns")[: len(grid)], last.dim_value))
+
+    def _product(self, node: onnx.NodeProto, writer: GraphWriter, precision: Precision) -> str:
+        x, key, *rest = node.input
+        weight, name, int8 = self._read(key), node.output[0], precision.int8
+        if not any(one.name == "transB" and one.i for one in node.attribute):
+            weight = weight.T
+        bias = self._read(rest[0]) if rest else None
+        if int8 and int8.block:
+            factors = balance(int8.sizes[key], weight)
+            x = writer.node("Mul", x, writer.weight(f"{name}.balance", 1 / factors))
+            block = int8.block_for(name, weight.shape[1])
+            assert block
+            return cpu.int8_product(writer, name, x, weight * factors, bias, block)
+        dtype = PRECISIONS[precision.floats].products
+        matrix = tensorrt.matrix(writer, name, weight, dtype, bool(int8))
+        product = writer.node("MatMul", writer.node("Cast", x, to=ONNX_TYPES[dtype]), matrix)
+        wide = writer.node("Cast", product, to=TensorProto.FLOAT)
+        return (
+            wide if bias is None else writer.node("Add", wide, writer.weight(f"{name}.bias", bias))
+        )
+
+    def _read(self, key: str) -> Tensor:
+        tensor = onnx.TensorProto()
+        tensor.CopyFrom(self._weights[key])  # Reading would keep the values in the message.
+        return torch.tensor(numpy_helper.to_array(tensor, str(self._path.parent)))
+
+
+def _is_plain_product(node: onnx.NodeProto) -> bool:
+    given = {one.name: one.i or one.f for one in node.attribute}
+    plain = given.get("alpha", 1) == given.get("beta", 1) == 1 and not given.get("transA")
+    return node.op_type in ("MatMul", "Gemm") and plain

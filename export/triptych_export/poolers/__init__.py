@@ -1,0 +1,1 @@
+"""Reading what a checkpoint does after its network: pooling, projector and classifier."""

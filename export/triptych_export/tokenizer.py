@@ -1,0 +1,34 @@
+"""A checkpoint's tokenizer, as the server will use it."""
+
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from triptych_contract.errors import TriptychError
+from triptych_export.checkpoint import Checkpoint
+
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
+
+
+def open_tokenizer(
+    checkpoint: Checkpoint, trust_remote_code: bool = False
+) -> tuple[Tokenizer, Any]:
+    """Ours, and transformers' own, which merges the added tokens and options of older layouts."""
+    from transformers import AutoTokenizer
+
+    if not any(any(checkpoint.folder.glob(name)) for name in _VOCABULARIES):
+        raise TriptychError(
+            f"{checkpoint.source} has no tokenizer: it needs tokenizer.json, vocab.txt, "
+            "a SentencePiece model, or vocab.json and merges.txt"
+        )
+    try:
+        with checkpoint.for_transformers() as folder:
+            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if not hasattr(loaded, "backend_tokenizer"):
+            raise TypeError(f"{type(loaded).__name__} has no form in the tokenizers library")
+        tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+    except Exception as error:  # tokenizers raises plain Exception.
+        raise TriptychError(f"cannot load the tokenizer of {checkpoint.source}: {error}") from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer, loaded

@@ -1,0 +1,1 @@
+"""From hidden states to vectors, classes and scores, in fp32 NumPy."""

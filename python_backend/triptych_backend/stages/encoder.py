@@ -1,0 +1,94 @@
+"""`NAME_encode` for an encoder: tokenizer, network and pooler in one process."""
+
+import numpy as np
+
+from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.engine.encoding import EncodeJob, EncoderEngine, Tokens, padded
+from triptych_backend.pooling.heads import Heads
+from triptych_backend.runtime.loading import load_encoder
+from triptych_backend.stages.context import Context, Reply
+from triptych_backend.stages.encode_options import read_task
+from triptych_backend.stages.encode_request import EncodeReader, EncodeRequest
+from triptych_backend.stages.inputs import Inputs
+from triptych_backend.stages.sender import Outbox, Sender
+from triptych_backend.stages.workers import Workers
+from triptych_contract.errors import InvalidRequest
+
+# Requests up to this size are read at once, in less time than handing them to a thread takes.
+_SMALL_BYTES = 1024
+_SMALL_ITEMS = 4
+
+
+class _Answer(Outbox[list[Floats]]):
+    def __init__(self, reply: Reply, sender: Sender, request: EncodeRequest, heads: Heads) -> None:
+        super().__init__(reply, sender)
+        self._request = request
+        self._heads = heads
+
+    def render(self, results: list[list[Floats]]) -> tuple[Tensors, bool]:
+        (pooled,), request = results, self._request
+        firsts = len(request.sides[0].items)
+        sides = [rows for rows in (pooled[:firsts], pooled[firsts:]) if rows]
+        finish = request.options.finish
+        return request.answer([self._heads(np.concatenate(rows), finish) for rows in sides]), True
+
+
+class EncoderStage:
+    def __init__(self, context: Context) -> None:
+        manifest, settings = context.manifest, context.settings
+        assert manifest.encoder
+        self._context = context
+        self._counted_id = manifest.encoder.counted_id
+        self._reader = EncodeReader(context)
+        self._heads = Heads.load(context.repository, manifest)
+        encoder = load_encoder(context.repository, manifest, settings)
+        (item,) = self._reader.prompts.texts("a sample", ["Warm before ready."], 8, "right", "")
+        encoder(padded([Tokens(item.ids)], manifest.encoder), ["hidden"])
+        self._engine = EncoderEngine(encoder, manifest, settings)
+        self._sender = Sender()
+        self._readers = Workers(2)
+        self.capacity = settings.max_batch_sequences
+
+    def submit(self, request: Tensors, reply: Reply) -> None:
+        inputs = Inputs(request, self._context.settings)
+        texts = sum(request[name].size for name in ("text_input", "text_pair") if name in request)
+        if inputs.num_bytes > _SMALL_BYTES or texts > _SMALL_ITEMS:
+            self._readers.submit(reply, lambda: self._enqueue(inputs, reply))
+        else:
+            self._enqueue(inputs, reply)
+
+    def metrics(self) -> dict[str, int]:
+        return {
+            "steps_total": self._engine.num_steps,
+            "rows_total": self._engine.num_rows,
+            "padding_rows_total": self._engine.num_padding,
+        }
+
+    def close(self) -> None:
+        self._readers.close()
+        self._engine.close()
+        self._sender.close()
+
+    def _enqueue(self, inputs: Inputs, reply: Reply) -> None:
+        manifest = self._context.manifest
+        request = self._reader.read(inputs, read_task(inputs, manifest), reply)
+        items = [(item, side.pooling) for side in request.sides for item in side.items]
+        for item, _ in items if self._counted_id is not None else ():
+            if self._counted_id not in item.ids:
+                raise InvalidRequest(
+                    f"{item.name} lacks the end token, {self._counted_id}, that the head reads"
+                )
+
+        def pool(index: int, rows: Floats) -> Floats:
+            item, pooling = items[index]
+            return rows[None] if rows.ndim == 1 else pooling(rows, item.ids)
+
+        head = manifest.pooler.head
+        in_graph = request.options.finish.classify and head is not None and not head.layer
+        job = EncodeJob(
+            [Tokens(item.ids, item.segments) for item, _ in items],
+            "logits" if in_graph else "hidden",
+            pool,
+            _Answer(reply, self._sender, request, self._heads),
+        )
+        self._engine.submit(job)

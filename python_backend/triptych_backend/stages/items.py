@@ -1,0 +1,82 @@
+"""One thing for a network to read: a text or a pair of texts, perhaps after an image."""
+
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from triptych_backend.arrays import Floats
+
+Span = tuple[int, int]
+NO_SPAN = (0, 0)
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image in one of its three forms, and how many rows it becomes."""
+
+    num_rows: int
+    file: bytes | None = None
+    pixels: Floats | None = None
+    rows: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Item:
+    """`texts` has the range of `ids` that each text gave. The rest were added, and are never cut.
+
+    `spans` has each id's place in its text, in characters, and `segments` its token type. Both are
+    None when ids were given.
+    """
+
+    name: str
+    ids: list[int]
+    texts: tuple[range, ...] = ()
+    spans: list[Span] | None = None
+    segments: list[int] | None = None
+    picture: Picture | None = None
+
+    @property
+    def num_image_rows(self) -> int:
+        return self.picture.num_rows if self.picture else 0
+
+    @property
+    def num_rows(self) -> int:
+        return self.num_image_rows + len(self.ids)
+
+    @property
+    def num_after(self) -> int:
+        return len(self.ids) - self.texts[-1].stop
+
+    def cut(self, excess: int, side: str) -> "Item":
+        """Drop up to `excess` of the texts' own tokens from their `left` or `right`; one stays."""
+        lengths = [len(text) for text in self.texts]
+        if excess <= 0 or sum(lengths) <= 1:
+            return self
+        kept = _shares(lengths, max(1, sum(lengths) - excess))
+        gaps, texts, dropped = [], [], 0
+        for text, count in zip(self.texts, kept, strict=True):
+            gaps.append(text[: len(text) - count] if side == "left" else text[count:])
+            texts.append(range(text.start - dropped, text.start - dropped + count))
+            dropped += len(text) - count
+
+        def without_gaps(values: list[_Value]) -> list[_Value]:
+            values = list(values)
+            for gap in reversed(gaps):
+                del values[gap.start : gap.start + len(gap)]
+            return values
+
+        return replace(
+            self,
+            ids=without_gaps(self.ids),
+            texts=tuple(texts),
+            spans=self.spans and without_gaps(self.spans),
+            segments=self.segments and without_gaps(self.segments),
+        )
+
+
+def _shares(lengths: list[int], room: int) -> list[int]:
+    """How much of each text stays, by the tokenizers' `longest_first` rule."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
