@@ -8,7 +8,7 @@ export DEMO_IMAGE := $(value IMAGE)
 unexport IMAGE
 export BANKING77 ?= $(wildcard $(or $(TRIPTYCH_TEST_DATA),../shared/data)/text/banking77_test.csv)
 
-.PHONY: demo test test-slow test-install test-gpu install tensorrt export engines engines-large serve check bench
+.PHONY: demo test test-slow test-install test-gpu test-models install tensorrt export engines engines-large serve check bench
 
 demo: $(EXPORTED)
 	@$(BIN)/triptych demo --repository model_repository $${DEMO_IMAGE:+--image "$$DEMO_IMAGE"}
@@ -21,6 +21,9 @@ test-slow: $(INSTALLED)
 
 test-install: $(INSTALLED)
 	$(BIN)/python -m pytest -m install
+
+test-models: $(INSTALLED)
+	$(BIN)/python -m pytest -m models -rP
 
 test-gpu: tensorrt
 	$(BIN)/python -m pytest -m gpu

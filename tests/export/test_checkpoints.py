@@ -82,7 +82,7 @@ def test_ways_of_storing_files(tiny_gpt2, words_repository, tmp_path, layout):
         ({"scale_attn_by_inverse_layer_idx": True}, None, "scale_attn_by_inverse_layer_idx"),
         ({"reorder_and_upcast_attn": True}, None, "reorder_and_upcast_attn"),
         ({"activation_function": "mish"}, None, "activation 'mish'"),
-        ({"model_type": "llama"}, None, "model_type 'llama'"),
+        ({"model_type": "vicuna"}, None, "model_type 'vicuna'"),
         ({"n_head": 5}, None, "5 heads"),
         ({"n_layer": "two"}, None, "n_layer cannot be 'two'"),
         ({"quantization_config": {"quant_method": "gptq"}}, None, r"already quantised \(gptq\)"),

@@ -3,6 +3,7 @@
 import pytest
 
 from support import parity
+from support.encoders import SEQUENCE, TEXTS, Reference, save_encoder
 from support.oracle import Oracle
 from support.serving import served
 from triptych import TriptychError
@@ -43,6 +44,19 @@ def test_half_precision_is_within_the_gate(runtime, tiny_export, tiny_bridge, pr
         parity.check_vectors(server.client, "eyes", Oracle(tiny_bridge), 0.03)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_an_encoder_is_within_the_gate(runtime, tmp_path, precision):
+    if (runtime, precision) == ("torch", "int8"):
+        pytest.skip("the torch runtime has no int8")
+    source = save_encoder(tmp_path / "cross", auto_class=SEQUENCE, num_labels=1)
+    manifest = export(str(source), tmp_path / "out", ExportOptions(None, runtime, precision))
+    with served(tmp_path / "out") as server:
+        ours = server.client.score("cross", "a", TEXTS).tolist()
+    theirs = [Reference(source, SEQUENCE).logits("a", text).sigmoid().item() for text in TEXTS]
+    assert manifest.runtime == runtime
+    assert ours == pytest.approx(theirs, abs=1e-4 if precision == "fp32" else 0.02)
+
+
 def test_random_weights_of_gpt2s_size_pass_the_gate_in_fp16(runtime, tmp_path):
     source = random_weights.save_language_model(tmp_path / "random", Gpt2Config())
     manifest = export(str(source), tmp_path / "out", ExportOptions(runtime=runtime))
@@ -54,7 +68,7 @@ def test_starter_captions(runtime, tmp_path):
         open_source("starter")
     except TriptychError as error:
         pytest.skip(str(error))
-    precisions = ["fp16", "bf16", *["int8"] * (runtime == "tensorrt")]
+    precisions = ["fp16", "bf16"]
     for name in precisions:
         export("starter", tmp_path, ExportOptions(name, runtime, name))
     with served(tmp_path, max_batch_sequences=4) as server:

@@ -75,5 +75,5 @@ def examples(pages, programs, ports):
         yield programs / "python", "-c", code
     for line in re.findall(r"^curl .*", pages, re.M):
         yield *shlex.split(line), "--fail", "--silent", "--noproxy", "*"
-    for line in re.findall(r"^triptych ((?:generate|embed) .*)", pages, re.M):
+    for line in re.findall(r"^triptych ((?:generate|embed|score|rerank) .*)", pages, re.M):
         yield programs / "triptych", *shlex.split(line), "--url", ports.url(ports.grpc)

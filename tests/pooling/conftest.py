@@ -1,0 +1,67 @@
+import pytest
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+from support import tiny
+from support.encoders import SEQUENCE, TOKEN, WIDTH, save_encoder
+from support.serving import served
+from triptych_export.export import ExportOptions, export
+
+TAGS = ["O", "B-X", "=cmd|' /C'!A0", 'say "é"']
+
+
+def save_gpt2_classifier(folder, base, auto_class, **changes):
+    config = transformers.AutoConfig.from_pretrained(base, pad_token_id=256, **changes)
+    tiny.redraw(getattr(transformers, auto_class).from_config(config)).save_pretrained(folder)
+    tiny.byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory, tiny_gpt2):
+    """A folder of tiny checkpoints, named as they are served."""
+    folder = tmp_path_factory.mktemp("poolers")
+    save_encoder(folder / "plain")
+    save_encoder(folder / "cross", auto_class=SEQUENCE, num_labels=1)
+    save_encoder(folder / "tags", auto_class=TOKEN, id2label=dict(enumerate(TAGS)))
+    many = {"num_labels": 3, "problem_type": "multi_label_classification"}
+    save_encoder(folder / "topics", "distilbert", SEQUENCE, hidden_dim=48, **many)
+    save_gpt2_classifier(folder / "gpt-classes", tiny_gpt2, SEQUENCE, num_labels=3)
+    save_gpt2_classifier(folder / "gpt-cross", tiny_gpt2, SEQUENCE, num_labels=1)
+    save_gpt2_classifier(folder / "gpt-tags", tiny_gpt2, TOKEN, num_labels=4)
+
+    torch.manual_seed(0)
+    layers = [
+        modules.Transformer(str(folder / "plain"), max_seq_length=40),
+        modules.Pooling(WIDTH, "mean", include_prompt=False),
+        modules.Dense(WIDTH, 24, use_residual=True),
+        modules.Dense(24, 16, bias=False, activation_function=torch.nn.GELU()),
+        modules.Normalize(),
+    ]
+    prompts = {"query": "find: ", "document": "text about "}
+    SentenceTransformer(modules=layers, prompts=prompts, default_prompt_name="document").save(
+        str(folder / "dense"), create_model_card=False
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def poolers(checkpoints, tiny_bridge):
+    """Tracing is slow, so one encoder is traced here and the others run on torch."""
+    repository = checkpoints / "models"
+    for name, options in {
+        "cross": {},
+        "dense": {"runtime": "torch", "matryoshka": True},
+        "tags": {"runtime": "torch"},
+        "topics": {"runtime": "torch", "logit_bias": 0.25},
+        "gpt-classes": {},
+        "gpt-tags": {},
+    }.items():
+        export(str(checkpoints / name), repository, ExportOptions(precision="fp32", **options))
+    head = str(checkpoints / "gpt-cross")
+    export(str(tiny_bridge), repository, ExportOptions(precision="fp32", head=head))
+    with served(repository, max_mixed_prefill_tokens=8, max_batch_tokens=100) as server:
+        server.tags = TAGS
+        yield server
