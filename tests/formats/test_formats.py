@@ -1,7 +1,7 @@
 """What an earlier release wrote still opens.
 
-Each `vN` folder holds a repository in format version N, and the tiny random checkpoints that are new
-in it. Never regenerate one: add a folder for a new version.
+Each `vN` folder holds a repository in format version N, and the tiny random checkpoints that are
+new in it. Never regenerate one: add a folder for a new version.
 """
 
 from pathlib import Path

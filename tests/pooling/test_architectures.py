@@ -91,7 +91,7 @@ def test_export_finds_out_how_each_may_be_batched_and_run(folder):
     assert those(lambda m: m.encoder.counted_id is not None) == {"bart"}
     assert those(lambda m: m.pooling == "last") == {"bart", "llama", "qwen3"}
     assert {"funnel", "qwen3"} <= those(lambda m: m.runtime == "torch")
-    assert {"albert", "electra", "llama"} <= those(lambda m: m.runtime == "onnxruntime")
+    assert those(lambda m: m.runtime == "torch") <= {"funnel", "qwen3", "xlnet"}
 
 
 def test_what_a_model_cannot_answer_is_refused(client):

@@ -38,6 +38,7 @@ def export(
     Example: triptych export openai-community/gpt2 --out models
     """
     changes = parse_settings(settings or [])
+    from triptych_backend.stages.encode_options import tasks_of
     from triptych_export.export import ExportOptions, export
 
     options = ExportOptions(
@@ -55,7 +56,8 @@ def export(
     )
     manifest = export(source, out, options)
     _print_report(manifest)
-    print(f"Exported {manifest.name} to {out}")
+    tasks = ["generate"] * (not manifest.encoder) + tasks_of(manifest)
+    print(f"Exported {manifest.name} to {out}, for {', '.join(tasks)}")
 
 
 def verify(

@@ -111,9 +111,8 @@ def _auto_class(checkpoint: Checkpoint, values: dict[str, Any], remote: bool) ->
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise TriptychError(f"{checkpoint.source} has model_type {quote(kind)}, which is unknown")
     config = transformers.CONFIG_MAPPING[kind]
-    if not task and values.get("is_encoder_decoder"):
-        has_own = config in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-        name = "AutoModelForTextEncoding" if has_own else name
+    if not task and config in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+        name = "AutoModelForTextEncoding"  # The same, except that T5 comes without its decoder.
     found = getattr(transformers, name)._model_mapping.get(config, None)
     found = found[0] if isinstance(found, tuple) else found
     if getattr(found, "main_input_name", None) != "input_ids" or "vision_config" in values:

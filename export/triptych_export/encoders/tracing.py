@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import onnxscript.optimizer
 import torch
 
 from triptych_backend.engine.encoding import padded
@@ -40,9 +41,12 @@ def trace_encoder(encoder: Encoder, runtime: str, path: Path) -> None:
                 output_names=module.outputs,
                 opset_version=OPSETS[runtime],
                 dynamic_shapes=(tuple({0: "lines", 1: "columns"} for _ in example),),
+                optimize=False,
                 verbose=False,
             )
-        assert program
+            assert program
+            # The exporter's pass also fuses rotary positions, in a form that fails on batches.
+            onnxscript.optimizer.optimize_ir(program.model)
         program.save(path, external_data=True)
         del program
         traced = open_session(path, threads=0)
