@@ -11,7 +11,7 @@ from triptych_contract.pixels import PixelRecipe
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.poolers.classifier import HEAD_KEYS, head_task
 from triptych_export.poolers.sentence_folder import apply_lower_case
-from triptych_export.tokenizer import open_tokenizer
+from triptych_export.tokenizer import open_tokenizer, stated_length
 from triptych_export.weights import Network, WeightFiles, check_weights
 from triptych_models import gpt2, vit
 from triptych_models.configs import read_config
@@ -27,6 +27,7 @@ class LanguageModel:
     tokenizer: Tokenizer
     bos_id: int | None
     eos_ids: list[int]
+    max_tokens: int | None = None  # A sentence-transformers folder's own limit.
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def open_language_model(checkpoint: Checkpoint) -> LanguageModel:
         theirs.eos_token_id,
     )
     bos_ids = ids(values.get("bos_token_id", _GPT2_END_OF_TEXT), generation.get("bos_token_id"))
-    return LanguageModel(checkpoint, network, tokenizer, next(iter(bos_ids), None), eos_ids)
+    most = stated_length(theirs) if checkpoint.modules() else None
+    return LanguageModel(checkpoint, network, tokenizer, next(iter(bos_ids), None), eos_ids, most)
 
 
 def open_vision_tower(checkpoint: Checkpoint) -> VisionTower:

@@ -47,7 +47,7 @@ class Source(_Located):
     bridge: stored.Bridge | None = None
 
     def body(self) -> Body:
-        return Body(self.language_spec().width, "last")
+        return Body(self.language_spec().width, "last", None, self.language_model.max_tokens)
 
     def language_spec(self) -> LanguageSpec:
         config = self.language_model.network.module.config

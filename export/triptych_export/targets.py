@@ -28,7 +28,7 @@ _GPU_SEQUENCES = 64
 _GPU_BATCH_TOKENS = 1024
 _CACHE_SHARE_OF_GPU = 0.25
 _CPU_ENCODER = {"max_batch_sequences": 64, "max_batch_tokens": 512}
-_GPU_ENCODER = {"max_batch_sequences": 256, "max_batch_tokens": 16384}
+_GPU_ENCODER = {"max_batch_sequences": 256, "max_batch_tokens": 16384, "max_encoder_tokens": 8192}
 
 
 @dataclass(frozen=True)

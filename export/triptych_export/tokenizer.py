@@ -10,6 +10,12 @@ from triptych_export.checkpoint import Checkpoint
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 
 
+def stated_length(tokenizer: Any) -> int | None:
+    """transformers' tokenizers say that they have no limit with a huge number."""
+    most = tokenizer.model_max_length
+    return int(most) if most < 10**7 else None
+
+
 def open_tokenizer(
     checkpoint: Checkpoint, trust_remote_code: bool = False
 ) -> tuple[Tokenizer, Any]:

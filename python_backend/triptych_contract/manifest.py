@@ -45,7 +45,9 @@ class LanguageSpec:
 class EncoderSpec:
     """Of a network that reads each item whole, and does not generate.
 
-    Without `has_states`, its last layer has no row for each token, and only its head is of use.
+    `encoder_only` leaves a decoder out. Without `has_states`, the last layer has no row for each
+    token, so only the head, or with none the first row, is of use.
+
     The last three say which items may share a batch and keep their answers: any at all; those of
     different lengths; and, if there is a `counted_id`, only those that hold it equally often.
     """
@@ -54,6 +56,7 @@ class EncoderSpec:
     pad_id: int
     auto_class: str
     remote_code: bool = False
+    encoder_only: bool = False
     has_states: bool = True
     batches: bool = True
     pads: bool = True

@@ -28,8 +28,8 @@ class Dense:
 class Head:
     """A classifier for the task `classify` or `token_classify`.
 
-    With no `layer`, it is part of the encoder's graph and does its own pooling. `dtype` is fp32, or
-    `model` for the network's own precision.
+    `layer` is its last, after any in `before`. With none, it is part of the encoder's graph and
+    does its own pooling. `dtype` is fp32, or `model` for the network's own precision.
     """
 
     task: str
@@ -38,6 +38,11 @@ class Head:
     logit_bias: float = 0.0
     layer: Dense | None = None
     dtype: str = "fp32"
+    before: list[Dense] = field(default_factory=list)
+
+    @property
+    def layers(self) -> list[Dense]:
+        return [*self.before, self.layer] if self.layer else []
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,9 @@ class PoolerSpec:
     @staticmethod
     def from_json(values: dict[str, Any]) -> "PoolerSpec":
         if head := values.get("head"):
-            head = Head(**{**head, "layer": head["layer"] and Dense(**head["layer"])})
+            before = [Dense(**layer) for layer in head.get("before", [])]
+            head = Head(
+                **{**head, "layer": head["layer"] and Dense(**head["layer"]), "before": before}
+            )
         projector = [Dense(**layer) for layer in values.get("projector", [])]
         return PoolerSpec(**{**values, "head": head, "projector": projector})

@@ -108,7 +108,8 @@ class EncoderShapes:
     """An encoder engine's two profiles: many short items, and a few long ones."""
 
     def __init__(self, spec: LanguageSpec, settings: Settings) -> None:
-        lines, context = settings.max_batch_sequences, spec.context_tokens
+        lines = settings.max_batch_sequences
+        self.context = context = min(spec.context_tokens, settings.max_encoder_tokens)
         few = max(1, min(lines, settings.max_batch_tokens // context))
         # For each, the most lines and columns.
         self.largest = [(lines, min(context, _PROMPT_COLUMNS[1])), (few, context)]

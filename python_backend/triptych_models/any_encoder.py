@@ -21,17 +21,22 @@ class AnyEncoder(nn.Module):
     The model's own `forward` applies the head, so it may have any name, layers and pooling.
     """
 
-    def __init__(self, model: Any, inputs: Sequence[str], has_head: bool) -> None:
+    def __init__(
+        self, model: Any, inputs: Sequence[str], has_head: bool, encoder_only: bool
+    ) -> None:
         super().__init__()
         self.model = model
         self.inputs = inputs
+        self._encoder_only = encoder_only
         self.outputs = ("hidden", "logits") if has_head else ("hidden",)
         self.eval().requires_grad_(False)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         arguments = dict(zip(self.inputs, tensors, strict=True))
         if len(self.outputs) == 1:
-            return (self.model(**arguments)[0],)
+            return (
+                (self.model.get_encoder() if self._encoder_only else self.model)(**arguments)[0],
+            )
         states: list[Tensor] = []
         hook = self._body.register_forward_hook(lambda _, __, output: states.append(output[0]))
         try:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from support import tiny
@@ -40,6 +40,10 @@ def checkpoints(tmp_path_factory, tiny_gpt2):
         modules.Dense(24, 16, bias=False, activation_function=torch.nn.GELU()),
         modules.Normalize(),
     ]
+    scoring = modules.Dense(16, 1, activation_function=None, module_output_name="scores")
+    CrossEncoder(modules=[*layers[:-1], scoring]).save(
+        str(folder / "dense-cross"), create_model_card=False
+    )
     prompts = {"query": "find: ", "document": "text about "}
     SentenceTransformer(modules=layers, prompts=prompts, default_prompt_name="document").save(
         str(folder / "dense"), create_model_card=False
@@ -54,7 +58,8 @@ def poolers(checkpoints, tiny_bridge):
     for name, options in {
         "cross": {},
         "dense": {"runtime": "torch", "matryoshka": True},
-        "tags": {"runtime": "torch"},
+        "dense-cross": {"runtime": "torch", "skip_verify": True},
+        "tags": {"runtime": "torch", "settings": {"max_encoder_tokens": 64}},
         "topics": {"runtime": "torch", "logit_bias": 0.25},
         "gpt-classes": {},
         "gpt-tags": {},

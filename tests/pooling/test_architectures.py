@@ -27,10 +27,12 @@ CASES = {
     "bart": (SEQUENCE, BART),
     "convbert": (TOKEN, {"embedding_size": WIDTH}),
     "deberta-v2": (SEQUENCE, {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}),
+    "dpr": ("AutoModel", {}),
     "electra": (TOKEN, {"embedding_size": 16}),
     "fnet": ("AutoModel", {}),
     "funnel": (SEQUENCE, FUNNEL),
     "llama": ("AutoModel", ENDS),
+    "marian": ("AutoModel", {**BART, "decoder_start_token_id": 1}),
     "modernbert": (SEQUENCE, {"local_attention": 8, "cls_token_id": 0, "sep_token_id": 2, **ENDS}),
     "qwen3": (SEQUENCE, {"num_key_value_heads": 1, "head_dim": 16, "pad_token_id": None}),
     "t5": ("AutoModelForTextEncoding", {"d_kv": 16, "d_ff": 48}),
@@ -64,10 +66,11 @@ def test_it_equals_transformers_alone_and_in_mixed_batches(folder, client, kind)
         options = {"activation": False}
         theirs = [torch.atleast_2d(reference.logits(text)).numpy() for text in texts]
     else:
-        options = {"task": "token_embed", "normalize": False}
-        theirs = [
-            reference.model(**reference.inputs(text))[0][0].detach().numpy() for text in texts
-        ]
+        options = {"normalize": False}
+        options["task"] = "embed" if kind == "dpr" else "token_embed"
+        model = reference.model.encoder if kind == "marian" else reference.model
+        outputs = [model(**reference.inputs(text))[0][0] for text in texts]
+        theirs = [torch.atleast_2d(one).detach().numpy() for one in outputs]
 
     def ask(some):
         return client.encode(kind, some, **options).per_item()
@@ -87,15 +90,18 @@ def test_export_finds_out_how_each_may_be_batched_and_run(folder):
         return {kind for kind, manifest in manifests.items() if test(manifest)}
 
     assert those(lambda m: not m.encoder.pads) == {"convbert", "fnet", "funnel", "qwen3", "xlnet"}
+    assert not those(lambda m: not m.fidelity)
     assert those(lambda m: not m.encoder.batches) == {"qwen3"}
     assert those(lambda m: m.encoder.counted_id is not None) == {"bart"}
     assert those(lambda m: m.pooling == "last") == {"bart", "llama", "qwen3"}
     assert {"funnel", "qwen3"} <= those(lambda m: m.runtime == "torch")
-    assert those(lambda m: m.runtime == "torch") <= {"funnel", "qwen3", "xlnet"}
+    assert those(lambda m: m.runtime == "torch") <= {"dpr", "funnel", "qwen3", "xlnet"}
 
 
 def test_what_a_model_cannot_answer_is_refused(client):
     with pytest.raises(InvalidRequest, match=r"task must be one of classify$"):
         client.embed("funnel", "a")
+    with pytest.raises(InvalidRequest, match="no state for each token"):
+        client.score("dpr", "a", "b", score_method="maxsim")
     with pytest.raises(InvalidRequest, match="lacks the end token"):
         client.encode("bart", input_ids=np.array([0, 9, 9]))

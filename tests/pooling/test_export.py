@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 from support import tiny
 from support.encoders import SEQUENCE, TEXTS, WIDTH, Reference, save_encoder
@@ -155,6 +156,40 @@ def test_a_wrong_checkpoint_or_flag_is_refused(
 def test_a_module_that_we_lack_is_refused_not_skipped(checkpoints, tmp_path, extra, message):
     with pytest.raises(TriptychError, match=message):
         on_torch(old_layout(tmp_path / "old", checkpoints / "plain", [], extra), tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "saved", [{"modality_config": {"message": {}}}, {"processing_kwargs": {"text": {}}}]
+)
+def test_a_template_that_we_would_not_apply_is_refused(checkpoints, tmp_path, saved):
+    source = shutil.copytree(checkpoints / "dense", tmp_path / "dense")
+    tiny.edit_json(source / "sentence_bert_config.json", **saved)
+    with pytest.raises(TriptychError, match=next(iter(saved))):
+        on_torch(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("names", [None, ["BertForMyOwnThing"]])
+@pytest.mark.parametrize(("name", "task"), [("cross", "classify"), ("tags", "token_classify")])
+def test_a_head_that_the_config_does_not_name_is_not_dropped(
+    checkpoints, tmp_path, name, task, names
+):
+    source = tiny.variant(checkpoints / name, tmp_path / name, {"architectures": names})
+    assert on_torch(source, tmp_path / "out", skip_verify=True).pooler.head.task == task
+
+
+def test_a_model_with_one_segment_is_given_no_segment_ids(tmp_path):
+    source = save_encoder(tmp_path / "one", auto_class=SEQUENCE, type_vocab_size=1)
+    assert on_torch(source, tmp_path / "out").encoder.inputs == ["input_ids", "attention_mask"]
+
+
+def test_a_gpt2_sentence_model_keeps_its_maximum_length(tiny_gpt2, tmp_path):
+    layers = [
+        modules.Transformer(str(tiny_gpt2), max_seq_length=20),
+        modules.Pooling(tiny.WIDTH, "weightedmean"),
+    ]
+    SentenceTransformer(modules=layers).save(str(tmp_path / "gpt"), create_model_card=False)
+    manifest = on_torch(tmp_path / "gpt", tmp_path / "out", skip_verify=True)
+    assert (manifest.pooler.max_tokens, manifest.pooling) == (20, "weighted_mean")
 
 
 def test_an_unused_pooler_may_be_missing_and_a_bare_head_attaches(checkpoints, tmp_path):

@@ -2,7 +2,6 @@
 
 import itertools
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 from hypothesis import given
@@ -90,16 +89,36 @@ class Doubler:
 
     def __call__(self, batch, outputs, alone):
         assert 13 not in batch["input_ids"]
-        return {"hidden": 2.0 * batch["input_ids"][..., None]}
+        hidden = 2.0 * batch["input_ids"][..., None]
+        return {name: hidden if name == "hidden" else hidden.sum(1) for name in outputs}
+
+
+MANIFEST = Manifest("m", None, None, None, encoder=EncoderSpec(["input_ids"], 0, ""))
+
+
+def test_requests_for_different_tasks_share_one_batch():
+    encoder, recorders = Doubler(), [Recorder() for _ in range(3)]
+    encoder.lanes = 1
+    jobs = [
+        (3, "hidden", lambda _, rows: rows[-1:]),
+        (9, "logits", lambda _, row: row[None]),
+        (17, "hidden", lambda _, rows: rows),
+    ]
+    with closing(EncoderEngine(encoder, MANIFEST, Settings())) as engine:
+        with engine._changed:
+            for (length, output, pool), recorder in zip(jobs, recorders, strict=True):
+                engine.submit(EncodeJob([Tokens([5] * length)], output, pool, recorder))
+        wait_until(lambda: all(one.results for one in recorders))
+    assert engine.num_steps == 1
+    assert [one.results[0][0][:, 0].tolist() for one in recorders] == [[10], [90], [10] * 17]
 
 
 def test_a_failing_or_cancelled_request_ends_alone(monkeypatch):
     monkeypatch.setattr(encoding, "_POLL_S", 0)
-    manifest = replace(Manifest("m", None, None, None), encoder=EncoderSpec(["input_ids"], 0, ""))
     cases = [[[1, 2], [3]] * 9, [[4], [13], [5]], [[6]] * 50, [[7, 8, 9]]]
     recorders = [Recorder() for _ in cases]
     recorders[2].is_cancelled = True
-    with closing(EncoderEngine(Doubler(), manifest, Settings())) as engine:
+    with closing(EncoderEngine(Doubler(), MANIFEST, Settings())) as engine:
         with engine._changed:
             for items, recorder in zip(cases, recorders, strict=True):
                 engine.submit(

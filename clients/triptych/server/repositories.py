@@ -15,7 +15,7 @@ from triptych_export import STARTER, STARTER_FOLDER
 from triptych_export.staging import finish_interrupted_export
 
 # On a GPU these shape the engines, or decide whether the gate can run at all.
-_BUILT_IN = ("max_batch_sequences", "max_batch_tokens", "cuda_graphs")
+_BUILT_IN = ("max_batch_sequences", "max_batch_tokens", "max_encoder_tokens", "cuda_graphs")
 
 
 def resolve(

@@ -16,18 +16,17 @@ from triptych_contract.manifest import EncoderSpec, LanguageSpec
 from triptych_export import samples
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.encoders import probing
-from triptych_export.poolers.classifier import describe_head, head_task
+from triptych_export.poolers.classifier import describe_head, guess_task, head_task
 from triptych_export.poolers.pooler import Body
 from triptych_export.poolers.sentence_folder import apply_lower_case
 from triptych_export.progress import say
-from triptych_export.tokenizer import open_tokenizer
+from triptych_export.tokenizer import open_tokenizer, stated_length
 from triptych_models.any_encoder import AUTO_CLASSES, AnyEncoder
 
 transformers.utils.logging.disable_progress_bar()
 
-# For a model that states no limit. Tokenizers say that with a huge number.
+# For a model that states no limit.
 _USUAL_CONTEXT = 512
-_NO_LIMIT = 10**7
 
 
 @dataclass(frozen=True)
@@ -54,24 +53,31 @@ class Encoder:
 def open_encoder(checkpoint: Checkpoint, trust_remote_code: bool) -> Encoder:
     values = checkpoint.config()
     remote = _needs_remote_code(checkpoint, values, trust_remote_code)
-    auto_class = _auto_class(checkpoint, values, remote)
+    auto_class = _auto_class(checkpoint, values, head_task(values), remote)
     tokenizer, theirs = open_tokenizer(checkpoint, trust_remote_code)
     apply_lower_case(checkpoint, tokenizer)
-    model, missing = _load(checkpoint, auto_class, remote)
+    model, missing, unread = _load(checkpoint, auto_class, remote)
+    if not head_task(values) and (task := guess_task(values, unread)):
+        say(f"It holds a head that its config does not name; taking that for the task {task}")
+        auto_class = _auto_class(checkpoint, values, task, remote)
+        model, missing, _ = _load(checkpoint, auto_class, remote)
 
     taken = inspect.signature(model.forward).parameters
-    optional = ["attention_mask", *{"token_type_ids"} & set(theirs.model_input_names)]
+    optional = ["attention_mask"]
+    if getattr(model.config, "type_vocab_size", None) != 1:
+        optional += {"token_type_ids"} & set(theirs.model_input_names)
     inputs = ["input_ids", *(name for name in optional if name in taken)]
     task = AUTO_CLASSES[auto_class]
-    module = AnyEncoder(model, inputs, has_head=bool(task))
+    encoder_only = not task and _needs_decoder_inputs(model)
+    module = AnyEncoder(model, inputs, bool(task), encoder_only)
     vocab_size = getattr(model.config, "vocab_size", None) or tokenizer.get_vocab_size()
     pad_ids = (getattr(model.config, "pad_token_id", None), theirs.pad_token_id, 0)
     pad_id = next(one for one in pad_ids if type(one) is int and 0 <= one < vocab_size)
-    stated = theirs.model_max_length if theirs.model_max_length < _NO_LIMIT else None
+    stated = stated_length(theirs)
     context = _positions(model) or stated or _USUAL_CONTEXT
 
     say("Trying the model on sample text")
-    spec = EncoderSpec(inputs, pad_id, auto_class, remote)
+    spec = EncoderSpec(inputs, pad_id, auto_class, remote, encoder_only)
     probe = probing.Probe(module, tokenizer, samples.prose(), vocab_size, context)
     try:
         _refuse_missing(checkpoint, missing, probe, spec)
@@ -102,9 +108,11 @@ def _needs_remote_code(checkpoint: Checkpoint, values: dict[str, Any], trusted: 
     return True
 
 
-def _auto_class(checkpoint: Checkpoint, values: dict[str, Any], remote: bool) -> str:
+def _auto_class(
+    checkpoint: Checkpoint, values: dict[str, Any], task: str | None, remote: bool
+) -> str:
     """Decided from the config alone, so that a checkpoint is refused before it is downloaded."""
-    task, kind = head_task(values), values.get("model_type")
+    kind = values.get("model_type")
     name = next(name for name, its_task in AUTO_CLASSES.items() if its_task == task)
     if remote:
         return name
@@ -122,8 +130,10 @@ def _auto_class(checkpoint: Checkpoint, values: dict[str, Any], remote: bool) ->
     return name
 
 
-def _load(checkpoint: Checkpoint, auto_class: str, remote: bool) -> tuple[Any, dict[str, Any]]:
-    """The model, and those of its parameters that the checkpoint did not hold."""
+def _load(
+    checkpoint: Checkpoint, auto_class: str, remote: bool
+) -> tuple[Any, dict[str, Any], list[str]]:
+    """The model, its parameters that the checkpoint lacks, and the keys that it left unread."""
     checkpoint.with_weights()
     say(f"Loading {checkpoint.source} in transformers")
     try:
@@ -139,7 +149,20 @@ def _load(checkpoint: Checkpoint, auto_class: str, remote: bool) -> tuple[Any, d
     for name, parameter in model.named_parameters():
         if not parameter.isfinite().all():
             raise TriptychError(f"weight {name} of {checkpoint.source} holds NaN or infinity")
-    return model, {n: p for n, p in model.named_parameters() if n in report["missing_keys"]}
+    missing = {n: p for n, p in model.named_parameters() if n in report["missing_keys"]}
+    return model, missing, list(report["unexpected_keys"])
+
+
+def _needs_decoder_inputs(model: Any) -> bool:
+    """BART makes its own. Of the others, sentence-transformers too uses the encoder alone."""
+    if not model.config.is_encoder_decoder:
+        return False
+    try:
+        with torch.no_grad():
+            model(input_ids=torch.arange(3, 9)[None])
+    except (ValueError, TypeError, AttributeError):
+        return True
+    return False
 
 
 def _refuse_missing(

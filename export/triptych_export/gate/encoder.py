@@ -59,15 +59,23 @@ class EncoderGate:
 
     def __call__(self, repository: Path, manifest: Manifest) -> list[Measurement]:
         exact, names = manifest.precisions["encoder"] == "fp32", self._encoder.module.outputs
-        theirs = dict(zip(names, map(list, zip(*self._theirs, strict=True)), strict=True))
+        settings = Settings().changed(manifest.settings)
+        kept = [
+            n for n, one in enumerate(self._items) if len(one.ids) <= settings.max_encoder_tokens
+        ]
+        if not (items := [self._items[n] for n in kept]):
+            raise TriptychError(
+                "no sentence of the text fits the model, so nothing can be compared"
+            )
+        theirs = {name: [self._theirs[n][at] for n in kept] for at, name in enumerate(names)}
         say("Comparing the encoder with transformers")
         encoder = running.encoder(repository, manifest)
-        engine = EncoderEngine(encoder, manifest, Settings().changed(manifest.settings))
+        engine = EncoderEngine(encoder, manifest, settings)
         ours = {}
         with closing(engine):
             for name in names:
                 collector = _Collector()
-                engine.submit(EncodeJob(self._items, name, lambda _, rows: rows.copy(), collector))
+                engine.submit(EncodeJob(items, name, lambda _, rows: rows.copy(), collector))
                 ours[name] = list(map(torch.from_numpy, collector.rows.result()))
         found = []
         if self._encoder.spec.has_states:

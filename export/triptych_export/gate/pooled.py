@@ -37,7 +37,7 @@ def pooled_measurements(
         ]
 
     found = []
-    if manifest.encoder and manifest.encoder.has_states:
+    if manifest.encoder and (manifest.encoder.has_states or not head):
         vectors = finished("hidden", manifest.pooling, Finish())
         found.append(compare.relative_error("embeddings", vectors[0], vectors[1], exact))
     if head:

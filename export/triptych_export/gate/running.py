@@ -46,9 +46,10 @@ def image_graphs(repository: Path, manifest: Manifest) -> list[Graph]:
 
 
 def encoder(repository: Path, manifest: Manifest) -> Encoder:
+    settings = Settings().changed(manifest.settings)
     if _simulated(manifest):
-        return device_loading.load_encoder(repository, manifest, Settings(), SimulatedEngine)
-    return loading.load_encoder(repository, manifest, Settings())
+        return device_loading.load_encoder(repository, manifest, settings, SimulatedEngine)
+    return loading.load_encoder(repository, manifest, settings)
 
 
 class LanguageRunner:

@@ -1,6 +1,7 @@
 """A classifier's task, labels and activation; and its weights, where it is one linear layer."""
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +13,32 @@ from triptych_export.poolers.sentence_folder import activation_named
 from triptych_export.weights import WeightFiles
 
 HEAD_KEYS = r"(score|classifier)\.(weight|bias)"
+_ANY_HEAD = r"(score|classifier|classification_head)\."
 _TASKS = {"ForSequenceClassification": "classify", "ForTokenClassification": "token_classify"}
 
 
 def head_task(config: dict[str, Any]) -> str | None:
     names = config.get("architectures") or []
     return next((t for n in names for end, t in _TASKS.items() if str(n).endswith(end)), None)
+
+
+def guess_task(config: dict[str, Any], unread: Collection[str]) -> str | None:
+    """For a checkpoint that holds a classifier's weights and does not name a class of that kind."""
+    names = " ".join(map(str, config.get("architectures") or []))
+    if "MultipleChoice" in names or not any(re.match(_ANY_HEAD, key) for key in unread):
+        return None
+    tags = any(str(label).startswith("B-") for label in (config.get("id2label") or {}).values())
+    return "token_classify" if tags or "Token" in names else "classify"
+
+
+def dense_head(checkpoint: Checkpoint, layers: Sequence[Dense]) -> Head:
+    """A sentence-transformers cross-encoder may score with Dense modules after its pooling."""
+    if not layers:
+        raise TriptychError(f"{checkpoint.source} is a CrossEncoder, and has no head that we read")
+    count = layers[-1].out_width
+    activation = _activation(checkpoint, {}, count)
+    labels = [f"LABEL_{index}" for index in range(count)]
+    return Head("classify", labels, activation, layer=layers[-1], before=list(layers[:-1]))
 
 
 def describe_head(checkpoint: Checkpoint, task: str, count: int) -> Head:

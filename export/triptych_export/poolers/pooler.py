@@ -12,7 +12,7 @@ from triptych_backend.arrays import Floats
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.pooler import POOLINGS, TOKEN_POOLINGS, Head, PoolerSpec
 from triptych_export.checkpoint import Checkpoint, open_checkpoint
-from triptych_export.poolers.classifier import head_task, read_linear_head
+from triptych_export.poolers.classifier import dense_head, head_task, read_linear_head
 from triptych_export.poolers.sentence_folder import read_modules
 
 
@@ -59,10 +59,13 @@ class Pooler:
 
 def read_pooler(checkpoint: Checkpoint, body: Body, options: PoolerOptions) -> Pooler:
     modules, config = read_modules(checkpoint), checkpoint.json("config.json")
+    sentence = checkpoint.json("config_sentence_transformers.json")
     head, weights = body.head, modules.weights
     if options.head or (head_task(config) and not head):
         head, more = read_linear_head(open_checkpoint(options.head) if options.head else checkpoint)
         weights |= more
+    elif sentence.get("model_type") == "CrossEncoder" and not head:
+        head, modules.projector = dense_head(checkpoint, modules.projector), []
     if head:
         head = replace(head, logit_bias=options.logit_bias or 0.0, dtype=options.head_dtype)
     elif options.logit_bias is not None:
@@ -74,7 +77,7 @@ def read_pooler(checkpoint: Checkpoint, body: Body, options: PoolerOptions) -> P
             f"the head of {checkpoint.source} pools for itself, so --pooling cannot be {pooling}"
         )
     pooled = body.width * len(pooling.split("+"))
-    for layers in (modules.projector, [head.layer] if head and head.layer else []):
+    for layers in (modules.projector, head.layers if head else []):
         for layer, width in zip(layers, [pooled, *(one.out_width for one in layers)], strict=False):
             if layer.in_width != width:
                 raise TriptychError(
@@ -82,7 +85,6 @@ def read_pooler(checkpoint: Checkpoint, body: Body, options: PoolerOptions) -> P
                     f"pooling {pooling} {checkpoint.source} gives it {width}"
                 )
 
-    sentence = checkpoint.json("config_sentence_transformers.json")
     prompts = {name: text or "" for name, text in (sentence.get("prompts") or {}).items()}
     dimensions = None if pooling in TOKEN_POOLINGS else _count(sentence, "truncate_dim")
     cuts = config.get("matryoshka_dimensions") or []

@@ -21,6 +21,7 @@ _MODES = (
     ("weightedmean", "weightedmean_tokens", "weighted_mean"),
     ("lasttoken", "lasttoken", "last"),
 )
+_CHANGE_THE_ANSWER = ("processing_kwargs", "config_args", "config_kwargs")
 _ACTIVATIONS = ("identity", "gelu", "relu", "sigmoid", "silu", "softmax", "tanh")
 
 
@@ -50,6 +51,15 @@ def apply_lower_case(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
 
 
 def read_modules(checkpoint: Checkpoint) -> Modules:
+    options = checkpoint.json("sentence_bert_config.json")
+    unread = [key for key in _CHANGE_THE_ANSWER if options.get(key)]
+    if "message" in (options.get("modality_config") or {}):
+        unread.append("a chat template (modality_config)")
+    if unread:
+        raise TriptychError(
+            f"{checkpoint.source}: sentence_bert_config.json has {unread[0]}, "
+            "which is not implemented"
+        )
     found = Modules()
     kinds: list[str] = []
     for kind, path in checkpoint.modules():

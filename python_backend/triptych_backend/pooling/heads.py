@@ -87,8 +87,8 @@ class Heads:
             return unit_length(rows) if finish.activate else rows
         head = self._spec.head
         assert head
-        if head.layer:
-            rows = self._apply(head.layer, rows, self._head_dtype)
+        for layer in head.layers:
+            rows = self._apply(layer, rows, self._head_dtype)
         if finish.columns is not None:
             rows = rows[:, finish.columns]
         return ACTIVATIONS[head.activation if finish.activate else "identity"](

@@ -29,8 +29,8 @@ class EncodeOptions:
 
 def tasks_of(manifest: Manifest) -> list[str]:
     head, projector = manifest.pooler.head, manifest.pooler.projector
-    if head and manifest.encoder and not manifest.encoder.has_states:
-        return [head.task, *["score"] * _can_cross(manifest)]
+    if manifest.encoder and not manifest.encoder.has_states:
+        return [head.task, *["score"] * _can_cross(manifest)] if head else ["embed", "score"]
     per_token = not projector or projector[0].in_width == manifest.language.width
     return [
         "embed",
@@ -124,6 +124,10 @@ def _pooling(inputs: Inputs, manifest: Manifest, kind: str) -> Pooling:
             raise InvalidRequest(
                 f"the head of {manifest.name} takes pooling {' or '.join(allowed)}, not {method}"
             )
+    if manifest.encoder and not manifest.encoder.has_states and not head and method != "cls":
+        raise InvalidRequest(
+            f"{manifest.name} keeps no state for each token, so takes pooling cls, not {method}"
+        )
     if method != "step":
         inputs.refuse(_FOR_STEP, f"pooling is {method}, not step")
     most = manifest.language.vocab_size - 1

@@ -17,6 +17,8 @@ from triptych_contract.errors import InvalidRequest
 # Requests up to this size are read at once, in less time than handing them to a thread takes.
 _SMALL_BYTES = 1024
 _SMALL_ITEMS = 4
+# Tokenising more than this can take seconds, which ordinary requests must not wait for.
+_BULK_BYTES = 128 * 1024
 
 
 class _Answer(Outbox[list[Floats]]):
@@ -46,14 +48,18 @@ class EncoderStage:
         encoder(padded([Tokens(item.ids)], manifest.encoder), ["hidden"])
         self._engine = EncoderEngine(encoder, manifest, settings)
         self._sender = Sender()
-        self._readers = Workers(2)
+        self._readers, self._bulk_readers = Workers(2), Workers(2)
         self.capacity = settings.max_batch_sequences
 
     def submit(self, request: Tensors, reply: Reply) -> None:
         inputs = Inputs(request, self._context.settings)
-        texts = sum(request[name].size for name in ("text_input", "text_pair") if name in request)
-        if inputs.num_bytes > _SMALL_BYTES or texts > _SMALL_ITEMS:
-            self._readers.submit(reply, lambda: self._enqueue(inputs, reply))
+        counts = [request[name].size for name in ("text_input", "text_pair") if name in request]
+        size = inputs.num_bytes
+        if counts[1:] and counts[0] == 1:  # One query is tokenised again with each document.
+            size += counts[1] * len(request["text_input"][0])
+        if size > _SMALL_BYTES or sum(counts) > _SMALL_ITEMS:
+            readers = self._bulk_readers if size > _BULK_BYTES else self._readers
+            readers.submit(reply, lambda: self._enqueue(inputs, reply))
         else:
             self._enqueue(inputs, reply)
 
@@ -66,6 +72,7 @@ class EncoderStage:
 
     def close(self) -> None:
         self._readers.close()
+        self._bulk_readers.close()
         self._engine.close()
         self._sender.close()
 
@@ -76,7 +83,7 @@ class EncoderStage:
         for item, _ in items if self._counted_id is not None else ():
             if self._counted_id not in item.ids:
                 raise InvalidRequest(
-                    f"{item.name} lacks the end token, {self._counted_id}, that the head reads"
+                    f"{item.name} lacks the end token, {self._counted_id}, that the model needs"
                 )
 
         def pool(index: int, rows: Floats) -> Floats:

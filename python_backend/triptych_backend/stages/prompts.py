@@ -40,9 +40,9 @@ class Prompts:
         own = [at for at, owner in enumerate(probe.sequence_ids) if owner == 0] or [len(probe.ids)]
         self._frame: tuple[list[int], list[int]] = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
         context_tokens = context.manifest.language.context_tokens
-        room = context_tokens if context.manifest.encoder else context.settings.cache_tokens
-        self.max_rows = min(context_tokens, room)
-        whose = "the context" if self.max_rows == context_tokens else "cache_tokens"
+        setting = "max_encoder_tokens" if context.manifest.encoder else "cache_tokens"
+        self.max_rows: int = min(context_tokens, getattr(context.settings, setting))
+        whose = "the context" if self.max_rows == context_tokens else setting
         self.limit_text = f"{whose} of {self.max_rows}"
 
     def pictures(self, inputs: Inputs) -> list[Picture]:

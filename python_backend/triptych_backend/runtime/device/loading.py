@@ -82,6 +82,8 @@ def load_encoder(
             return TorchEncoder(path.with_suffix(layout.CHECKPOINT_SUFFIX), manifest, device)
         # A batch past the engine's own limits is run in parts.
         built = EncoderShapes(manifest.language, Settings().changed(manifest.settings))
+        wanted = EncoderShapes(manifest.language, settings).context
+        _check_limit(manifest, "max_encoder_tokens", wanted, built.context)
         engine = open_engine(path.with_suffix(layout.ENGINE_SUFFIX), manifest, device)
         return TensorRtEncoder(engine, built, device)
 
@@ -105,12 +107,13 @@ def _loading(manifest: Manifest, settings: Settings) -> Iterator[Device]:
 
 def _check_profiles(manifest: Manifest, shapes: StepShapes) -> None:
     built = StepShapes(manifest.language, Settings().changed(manifest.settings))
-    for key, wanted, most in (
-        ("max_batch_sequences", shapes.lines, built.lines),
-        ("max_batch_tokens", shapes.chunk_columns, built.chunk_columns),
-    ):
-        if wanted > most:
-            raise TriptychError(
-                f"the engines of {manifest.name} take {key} up to {most}; "
-                f"{rebuild_advice(manifest)} --set {key}={wanted}"
-            )
+    _check_limit(manifest, "max_batch_sequences", shapes.lines, built.lines)
+    _check_limit(manifest, "max_batch_tokens", shapes.chunk_columns, built.chunk_columns)
+
+
+def _check_limit(manifest: Manifest, key: str, wanted: int, most: int) -> None:
+    if wanted > most:
+        raise TriptychError(
+            f"the engines of {manifest.name} take {key} up to {most}; "
+            f"{rebuild_advice(manifest)} --set {key}={wanted}"
+        )
