@@ -89,6 +89,9 @@ class LanguagePart(_OwnNetworks):
 
     def recipes(self, precision: str) -> list[Recipe]:
         """Rounding does the most harm in the first block, and then in the last."""
+        if (precision, self._runtime) == ("fp32", "onnxruntime"):
+            # On some processors, fp32's own rounding takes GPT-2's logits just past their limit.
+            return [(_FP32,), (Precision(in_parts=True),)]
         if precision != "int8":
             return [(Precision(precision),)]
         first, last = "blocks.0", f"blocks.{self._spec.layers - 1}"

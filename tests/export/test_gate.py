@@ -19,6 +19,7 @@ from triptych_export.gate.verify import verify
 from triptych_export.graphs import cpu
 from triptych_export.graphs.description import GraphSpec, Precision
 from triptych_export.graphs.int8 import Int8
+from triptych_export.parts import LanguagePart
 from triptych_export.sources import open_source
 
 
@@ -155,3 +156,12 @@ def test_the_gate_judges_2000_tokens_that_calibration_never_saw():
     )
     words = samples.calibration_text().split()
     assert not any(" ".join(words[at : at + 6]) in samples.prose() for at in range(len(words) - 5))
+
+
+def test_fp32_summed_in_parts_is_held_to_the_fp32_limits(tiny_gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr(LanguagePart, "recipes", lambda *_: [(Precision(in_parts=True),)])
+    manifest = export(str(tiny_gpt2), tmp_path, ExportOptions(precision="fp32"))
+    assert manifest.precisions == {"language_model": "fp32, summed in parts"}
+    assert [(one.limit, one.passed) for one in manifest.fidelity[:3]] == [(1e-3, True)] * 2 + [
+        (1e-4, True)
+    ]

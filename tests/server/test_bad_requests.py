@@ -58,7 +58,7 @@ BAD_ENCODINGS = [
     ({"input_ids": [257]}, "id 257"),
     ({"input_ids": [-1]}, "id -1"),
     ({"texts": "a", "task": "classify"}, "embed, token_embed, image_embeds"),
-    ({"texts": "a", "pooling": "max"}, "cls, last, mean, all"),
+    ({"texts": "a", "pooling": "median"}, "cls, last, mean, "),
     ({"texts": "a", "truncation_side": "top"}, "right, left"),
     ({"texts": ["a", "b"], "image": PICTURE}, "paired one to one"),
     ({"image": [PICTURE] * 10 + [b"\x00junk"]}, r"image\[10\] is not a readable"),

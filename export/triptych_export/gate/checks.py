@@ -57,7 +57,7 @@ class Gate:
 
     @torch.no_grad()
     def language(self, repository: Path, manifest: Manifest) -> list[Measurement]:
-        exact = manifest.precisions["language_model"] == "fp32"
+        exact = manifest.precisions["language_model"].startswith("fp32")
         # First, so that the vision graphs have left the device when the cache is made.
         image_rows = self._our_image_rows(repository, manifest) if self._source.bridge else []
         runner = LanguageRunner(repository, manifest)

@@ -12,6 +12,7 @@ from triptych_export.graphs.writer import GraphWriter
 from triptych_models import ops
 
 MICROSOFT = "com.microsoft"
+_PARTS = 16
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level for integer arithmetic.
 
 
@@ -41,10 +42,21 @@ class CpuLowering(Lowering):
     def product(
         self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None
     ) -> str:
+        if self.precision.in_parts:
+            return self.product_in_parts(node, x, weight, bias)
         if not block:
             product = self.writer.node("MatMul", x, self.put(node, "weight", weight.T))
             return self.writer.node("Add", product, self.put(node, "bias", bias))
         return int8_product(self.writer, str(node.target), x, weight, bias, block)
+
+    def product_in_parts(self, node: fx.Node, x: str, weight: Tensor, bias: Tensor) -> str:
+        add, constant = self.writer.node, self.writer.constant
+        parts, size = [], -(-weight.shape[1] // _PARTS)
+        for first in range(0, weight.shape[1], size):
+            some = add("Slice", x, constant(first), constant(first + size), constant(-1))
+            stored = self.put(node, f"weight.{first}", weight[:, first : first + size].T)
+            parts.append(add("MatMul", some, stored))
+        return add("Add", add("Sum", *parts), self.put(node, "bias", bias))
 
     def activation(self, node: fx.Node, op: ops.Activation, x: str) -> str:
         add = self.writer.node
