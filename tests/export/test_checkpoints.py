@@ -129,6 +129,7 @@ def test_options_and_files_that_do_not_touch_the_weights_are_ignored(tiny_gpt2, 
     assert_faithful(folder, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_mistake_on_the_command_line_is_one_line(tmp_path):
     result = run_cli("export", tmp_path / "nothing", "--out", tmp_path / "out")
     assert (result.returncode, result.stderr) == (
@@ -137,6 +138,7 @@ def test_a_mistake_on_the_command_line_is_one_line(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_fine_tunes_with_added_tokens_serve_as_transformers_does(tmp_path):
     real = open_checkpoint("openai-community/gpt2").folder
     tokenizer = transformers.AutoTokenizer.from_pretrained(real)

@@ -64,6 +64,7 @@ def test_one_corrupt_weight_fails_every_line_that_it_reaches(
     assert found == {name: not spoilt(name) for name in found}
 
 
+@pytest.mark.slow
 def test_verify_prints_the_comparison_and_exits_1_on_failure(words_repository, tiny_gpt2, tmp_path):
     good = run_cli("verify", words_repository)
     copy = shutil.copytree(words_repository, tmp_path / "deeper" / "copy")

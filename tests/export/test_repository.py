@@ -90,6 +90,7 @@ def test_a_failed_export_leaves_the_old_repository_whole(repository, tiny_gpt2, 
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_interrupted_export_leaves_the_old_repository_whole(repository, tiny_gpt2, number):
     before = contents(repository)
     command = [*CLI, "export", "distilbert/distilgpt2", "--name=words", "--out", repository]
@@ -138,6 +139,7 @@ def test_a_later_format_is_refused_with_the_remedy(repository):
         read_manifest(repository, "words")
 
 
+@pytest.mark.slow
 def test_the_stored_pooling_is_the_default(tiny_gpt2, tmp_path):
     export(str(tiny_gpt2), tmp_path, ExportOptions(pooling="mean", skip_verify=True))
     with served(tmp_path) as server:

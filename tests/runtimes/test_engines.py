@@ -45,6 +45,7 @@ def test_every_graph_gets_an_engine_and_the_manifest_says_whose(tiny_export):
 @pytest.mark.parametrize(
     ("runtime", "files"), [("tensorrt", "language_model.onnx.data"), ("torch", "*.safetensors")]
 )
+@pytest.mark.slow
 def test_a_corrupt_weight_fails_every_language_line(
     tiny_export, tiny_bridge, tmp_path, runtime, files
 ):

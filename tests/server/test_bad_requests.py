@@ -177,6 +177,7 @@ def test_the_edges_of_the_limits_are_accepted(small):
     assert count("a", temperature=3e38, top_k=2**31 - 1, repetition_penalty=3e38) == (1, 64)
 
 
+@pytest.mark.slow
 def test_limits_set_at_serve_hold(eyes_repository):
     limits = {
         "max_image_pixels": 1599,

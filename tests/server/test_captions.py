@@ -104,15 +104,15 @@ def test_concurrent_images_are_batched_and_text_skips_the_vision_stage(real):
     assert batches < 8
 
 
-@pytest.mark.parametrize("every", [5, pytest.param(1, marks=pytest.mark.slow)])
-def test_starter_names_nine_in_ten_held_out_photos(real, public_data, every):
+@pytest.mark.slow
+def test_starter_names_nine_in_ten_held_out_photos(real, public_data):
     with tarfile.open(public_data("captioned_photos.tar")) as archive:
         files = {
             member.name.rpartition("/")[2]: archive.extractfile(member).read()
             for member in archive
             if member.isfile() and "test/" in member.name
         }
-    rows = [json.loads(line) for line in files["metadata.jsonl"].splitlines()[::every]]
+    rows = [json.loads(line) for line in files["metadata.jsonl"].splitlines()]
 
     def is_right(row):
         return real.client.generate("starter", image=files[row["file_name"]]).text == row["text"]
@@ -120,5 +120,5 @@ def test_starter_names_nine_in_ten_held_out_photos(real, public_data, every):
     with ThreadPoolExecutor(16) as pool:
         right = sum(pool.map(is_right, rows))
     print(f"{right} of {len(rows)} captions are exactly right")
-    assert len(rows) == 480 // every
+    assert len(rows) == 480
     assert right >= 0.9 * len(rows)

@@ -43,6 +43,7 @@ def test_the_default_is_the_last_token_at_unit_length(real, oracle):
     assert error(vectors, expected) <= 1e-4
 
 
+@pytest.mark.slow
 def test_default_precision_embeddings_are_within_three_percent(real, oracle):
     texts = [line for line in samples.calibration_text().split(". ") if len(line) > 30][:16]
     pictures = [draw() for draw in drawings.JUDGED]

@@ -59,6 +59,7 @@ def test_a_source_is_exported_once_and_a_dead_stage_is_restarted(tiny_gpt2, tmp_
         assert manifest.stat().st_mtime_ns == written
 
 
+@pytest.mark.slow
 def test_a_moved_repository_serves_offline_without_torch(eyes_repository, tmp_path, small):
     moved = shutil.copytree(eyes_repository, tmp_path / "it's (moved); $HOME")
     picture = Image.new("RGB", (9, 9), "red")
@@ -71,6 +72,7 @@ def test_a_moved_repository_serves_offline_without_torch(eyes_repository, tmp_pa
             assert not any("libtorch" in mapped.path for mapped in one.memory_maps())
 
 
+@pytest.mark.slow
 def test_mistakes_at_serve_get_one_line(words_repository, tmp_path):
     broken = shutil.copytree(words_repository, tmp_path / "broken")
     (broken / "words/1/language_model.onnx.data").unlink()

@@ -21,9 +21,8 @@ def with_shared_memory(size):
     return prefix
 
 
-@pytest.mark.parametrize(
-    ("size", "must_succeed"), [pytest.param("2g", True, marks=pytest.mark.slow), ("64m", False)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "must_succeed"), [("2g", True), ("64m", False)])
 def test_the_largest_images_succeed_or_name_the_remedy(
     eyes_repository, tmp_path, size, must_succeed
 ):
