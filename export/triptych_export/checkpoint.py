@@ -45,6 +45,11 @@ class Checkpoint:
         path = self.folder / name
         return read_json(path) if path.exists() else {}
 
+    def image_processor(self) -> dict[str, Any]:
+        """Its options, which transformers 5 saves inside the whole processor's file."""
+        nested = self.json("processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else self.json("preprocessor_config.json")
+
     def fetch(self, patterns: list[str]) -> None:
         if self.revision:
             _download(self.source, self.revision, patterns)
@@ -113,6 +118,10 @@ def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
         folder = _download(source, revision, _SMALL_FILES)
         checkpoint = Checkpoint(source, folder.name, folder)
     if not (checkpoint.folder / "config.json").exists():
+        if (checkpoint.folder / "adapter_config.json").exists():
+            raise TriptychError(
+                f"{source} is a PEFT adapter; save it with its base model, after merge_and_unload()"
+            )
         raise TriptychError(f"{source} is not a checkpoint: it has no config.json")
     return checkpoint
 

@@ -21,11 +21,19 @@ from triptych_export import targets
 from triptych_export.encoders.part import EncoderPart
 from triptych_export.encoders.tracing import Untraceable
 from triptych_export.gate.checks import Gate
+from triptych_export.gate.compare import RELATIVE_ERROR
 from triptych_export.gate.encoder import EncoderGate
-from triptych_export.parts import LanguagePart, Part, VisionPart, precisions_to_try
+from triptych_export.gate.matching import MatchingGate
+from triptych_export.parts import LanguagePart, MatchingPart, Part, VisionPart, precisions_to_try
 from triptych_export.poolers.pooler import Pooler, PoolerOptions, read_pooler
 from triptych_export.progress import say
-from triptych_export.sources import EncoderSource, Source, open_any_source
+from triptych_export.sources import (
+    AnySource,
+    EncoderSource,
+    MatchingSource,
+    Source,
+    open_any_source,
+)
 from triptych_export.staging import staged
 
 Check = Callable[[Path, Manifest], list[Measurement]]
@@ -44,6 +52,8 @@ class ExportOptions:
     head: str | None = None
     head_dtype: str = "fp32"
     trust_remote_code: bool = False
+    # Random weights have near ties everywhere, so only their relative errors are judged.
+    random_weights: bool = False
 
     @property
     def pooler(self) -> PoolerOptions:
@@ -69,6 +79,10 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
     name = check_name(default_name(source_name) if options.name is None else options.name)
     *preferred, last = targets.candidates(options.runtime, options.precision)
     source = open_any_source(source_name, trust_remote_code=options.trust_remote_code)
+    if isinstance(source, MatchingSource) and (
+        options.head or options.matryoshka or options.pooling == "step"
+    ):
+        raise TriptychError(f"{name} matches, and takes no --head, --matryoshka or --pooling step")
     pooler = read_pooler(source.checkpoint, source.body(), options.pooler)
     job = _Job(name, source, pooler, repository, options)
     for target in preferred:
@@ -92,7 +106,7 @@ class _Job:
     def __init__(
         self,
         name: str,
-        source: Source | EncoderSource,
+        source: AnySource,
         pooler: Pooler,
         repository: Path,
         options: ExportOptions,
@@ -105,6 +119,8 @@ class _Job:
         self._checks: dict[str, Check] = {}
         if isinstance(source, EncoderSource) and not options.skip_verify:
             self._checks = {"encoder": EncoderGate(source.encoder)}
+        elif isinstance(source, MatchingSource) and not options.skip_verify:
+            self._checks = {"vision_tower": MatchingGate(source)}
         elif isinstance(source, Source) and not options.skip_verify:
             gate = Gate(source)
             self._checks = {"vision_tower": gate.vision, "language_model": gate.language}
@@ -122,6 +138,7 @@ class _Job:
             build=target.build,
             encoder=source.encoder.spec if isinstance(source, EncoderSource) else None,
             pooler=self._pooler.spec,
+            matching=source.matching_spec() if isinstance(source, MatchingSource) else None,
         )
         manifest = replace(
             manifest, settings=targets.settings_for(manifest, self._options.settings)
@@ -141,6 +158,8 @@ class _Job:
             if isinstance(source, EncoderSource):
                 insist = self._options.precision != "auto"
                 parts = [EncoderPart(source.encoder, folder, manifest, Path(scratch), insist)]
+            elif isinstance(source, MatchingSource):
+                parts = [MatchingPart(source.matching, folder, manifest)]
             else:
                 vision = VisionPart(source.bridge, folder, manifest) if source.bridge else None
                 parts = [*filter(None, [vision]), LanguagePart(source, vision, folder, manifest)]
@@ -160,6 +179,8 @@ class _Job:
                     labels[graph] = precision.label
             tried = replace(manifest, precisions=dict(labels))
             found = self._check(part.names[0], folder, tried)
+            if self._options.random_weights:
+                found = [one for one in found if one.name.endswith(RELATIVE_ERROR)]
             failures = "; ".join(
                 f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
                 for one in found

@@ -3,17 +3,21 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from triptych_backend.media.images import to_pixel_values
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest
 from triptych_export import samples
+from triptych_export.blip2 import Matching
 from triptych_export.bridge.stored import Bridge
-from triptych_export.gate.checks import token_windows
+from triptych_export.families import VisionTower
+from triptych_export.gate.texts import Sample, after_image, as_sample, token_windows
+from triptych_export.graph_specs import bridge_graphs, language_graphs, matching_graphs, tower_graph
 from triptych_export.graphs.calibration import ChannelSizes, blend, calibrate
 from triptych_export.graphs.description import GraphSpec, Precision
 from triptych_export.graphs.int8 import Int8
@@ -21,6 +25,7 @@ from triptych_export.progress import say
 from triptych_export.samples.drawings import calibration_pictures
 from triptych_export.sources import Source
 from triptych_export.targets import write_graph
+from triptych_export.weights import Network
 
 # A precision for each of a part's graphs, in their order.
 Recipe = tuple[Precision, ...]
@@ -67,7 +72,7 @@ class LanguagePart(_OwnNetworks):
         self._vision = vision
         self._source = source
         self._network = source.language_model.network
-        self._spec = spec = manifest.language
+        self._spec = manifest.language
         self._runtime = manifest.runtime
         folder = layout.version_folder(repository, manifest.name, layout.LANGUAGE_MODEL)
         source.language_model.tokenizer.save(str(folder / layout.TOKENIZER_FILE), False)
@@ -75,100 +80,123 @@ class LanguagePart(_OwnNetworks):
             folder / layout.TOKEN_EMBEDDINGS_FILE, self._network.weight("tokens.weight").numpy()
         )
 
-        # ONNX Runtime takes rows packed end to end, and TensorRT a grid.
-        packed = self._runtime == "onnxruntime"
-        rows, integers = (("rows",), np.int64) if packed else (("lines", "columns"), np.int32)
-        inputs = {
-            "embeds": (np.float32, (*rows, spec.width)),
-            "positions": (integers, rows),
-            "logit_rows": (integers, ("logit_rows",)),
-        }
-        outputs = {"hidden": (*rows, spec.width), "logits": ("logit_rows", spec.vocab_size)}
-        graph = GraphSpec("language_model", self._network, inputs, outputs)
-        super().__init__([graph], repository, manifest)
+        super().__init__(
+            language_graphs(source.language_model, self._runtime), repository, manifest
+        )
 
     def recipes(self, precision: str) -> list[Recipe]:
-        """Rounding does the most harm in the first block, and then in the last."""
         if (precision, self._runtime) == ("fp32", "onnxruntime"):
             # On some processors, fp32's own rounding takes GPT-2's logits just past their limit.
-            return [(_FP32,), (Precision(in_parts=True),)]
+            return [(one,) * len(self.names) for one in (_FP32, Precision(in_parts=True))]
         if precision != "int8":
-            return [(Precision(precision),)]
-        first, last = "blocks.0", f"blocks.{self._spec.layers - 1}"
-        if self._runtime == "tensorrt":
-            wides = [(), (first,), (first, last, "blocks.*.down")]
-            return [(Precision("fp16", Int8({}, None, wide=wide)),) for wide in wides]
-        sizes = self._calibrate()
-        recipes = [
-            Int8(sizes, 128),
-            Int8(sizes, 128, fine=(first, last)),
-            Int8(sizes, 32, wide=(first,)),
+            return [(Precision(precision),) * len(self.names)]
+        on_cpu = self._runtime == "onnxruntime"
+        sizes = self._calibrate() if on_cpu else [{}] * len(self.names)
+        ladders = [
+            _int8_ladder(network, some)
+            for network, some in zip(self._source.language_model.networks, sizes, strict=True)
         ]
-        if self._spec.layers > 2:
-            recipes.append(Int8(sizes, 32, wide=(first, last, "head")))
-        return [(Precision("fp32", recipe),) for recipe in recipes]
+        return list(zip(*ladders, strict=False))
 
-    def _calibrate(self) -> ChannelSizes:
+    def _calibrate(self) -> list[ChannelSizes]:
         say("Calibrating the language model")
-        ids = token_windows(self._source, samples.calibration_text())[0]
-        table = self._network.weight("tokens.weight")
-        sizes = self._sizes(table[ids])
+        windows = token_windows(self._source, samples.calibration_text())
+        # A decoder with a source has short windows, and takes as many as make up one long one.
+        taken = [
+            one
+            for one in windows[: 4 if self._spec.reads_source else 1]
+            if len(one) == len(windows[0])
+        ]
+        sizes = self._sizes([as_sample(self._spec, one) for one in taken], None)
         if self._vision:
             # Image rows excite other channels than words do.
             rows = self._vision.calibration_rows()
-            text = table[[self._spec.bos_id or 0, *ids[:4]]].expand(len(rows), -1, -1)
-            sizes = blend(sizes, self._sizes(torch.cat([rows, text], dim=1)))
+            seen = self._sizes([after_image(self._spec, windows[0])] * len(rows), rows)
+            sizes = [blend(*both) for both in zip(sizes, seen, strict=True)]
         return sizes
 
-    def _sizes(self, embeds: torch.Tensor) -> ChannelSizes:
-        positions = torch.arange(embeds.shape[-2])
-        return calibrate(self._network, embeds, positions, torch.tensor([0]))[0]
+    def _sizes(self, texts: Sequence[Sample], image_rows: Tensor | None) -> list[ChannelSizes]:
+        """For each graph. The texts are of one length."""
+        embeds = self._network.weight("tokens.weight")[torch.tensor([one.ids for one in texts])]
+        if image_rows is not None:
+            embeds = torch.cat([image_rows, embeds], dim=1)
+        first = torch.tensor([0])
+        if not (encoder := self._source.language_model.encoder):
+            return [calibrate(self._network, embeds, torch.arange(embeds.shape[1]), first)[0]]
+        own = len(texts[0].ids) - texts[0].num_source
+        read, written = embeds[:, :-own], embeds[:, -own:]
+        distances = [torch.arange(n) - torch.arange(n)[None, :, None] for n in (read.shape[1], own)]
+        no_mask = torch.zeros(1, 1, 1, 1)
+        encoder_sizes, (_, source) = calibrate(encoder, read, distances[0], no_mask)
+        inputs = written, first, distances[1], no_mask, no_mask, source
+        return [calibrate(self._network, *inputs)[0], encoder_sizes]
 
 
-class VisionPart(_OwnNetworks):
-    """The tower, the Q-Former and the projection. The last two are a small share of the work."""
+def _int8_ladder(network: Network[Any], sizes: ChannelSizes) -> list[Precision]:
+    """Rounding does the most harm in the first block, and then in the last.
 
-    def __init__(self, bridge: Bridge, repository: Path, manifest: Manifest) -> None:
-        self._bridge = bridge
-        self._tower = tower = bridge.tower
-        queries = ("images", *bridge.qformer.module.queries.weight.shape[1:])
-        shapes = {
-            "pixel_values": ("images", 3, tower.pixels.size, tower.pixels.size),
-            "features": ("images", *tower.network.module.patches.positions.shape[1:]),
-            "queries": queries,
-            "image_rows": (*queries[:2], manifest.language.width),
-        }
-        networks = (tower.network, bridge.qformer, bridge.projection)
-        graphs = [
-            GraphSpec(name, network, {source: (np.float32, shapes[source])}, {out: shapes[out]})
-            for (name, (source, out)), network in zip(
-                layout.IMAGE_GRAPH_TENSORS.items(), networks, strict=True
-            )
-        ]
-        super().__init__(graphs, repository, manifest)
+    Without `sizes` it is for TensorRT, which rounds weights alone.
+    """
+    count = len(network.module.blocks)
+    first, last = "blocks.0", f"blocks.{count - 1}"
+    if not sizes:
+        wides = [(), (first,), (first, last, "blocks.*.down")]
+        return [Precision("fp16", Int8({}, None, wide=wide)) for wide in wides]
+    recipes = [
+        Int8(sizes, 128),
+        Int8(sizes, 128, fine=(first, last)),
+        Int8(sizes, 32, wide=(first,)),
+    ]
+    if count > 2:
+        recipes.append(Int8(sizes, 32, wide=(first, last, "head")))
+    return [Precision("fp32", recipe) for recipe in recipes]
+
+
+class _WithTower(_OwnNetworks):
+    """The tower, then graphs that are a small share of the work."""
+
+    def __init__(
+        self, tower: VisionTower, graphs: Sequence[GraphSpec], repository: Path, manifest: Manifest
+    ) -> None:
+        self._tower = tower
+        super().__init__([tower_graph(tower), *graphs], repository, manifest)
 
     def recipes(self, precision: str) -> Iterator[Recipe]:
+        rest = self.names[1:]
+        exact = [_FP32] * len(rest)
         if self._manifest.runtime == "onnxruntime" and precision == "int8":
             for block in (128, 32):
-                yield Precision("fp32", Int8(self._calibration[0], block)), _FP32, _FP32
+                yield Precision("fp32", Int8(self._calibration[0], block)), *exact
             return
-        tower = rest = Precision("fp16" if precision == "int8" else precision)
+        tower = half = Precision("fp16" if precision == "int8" else precision)
         if precision == "int8":
             tower = Precision("fp16", Int8({}, None))
-        if rest != _FP32:
-            on_cpu = layout.runtime_of(self._manifest, "projection") == "onnxruntime"
-            yield tower, rest, _FP32 if on_cpu else rest
-        yield tower, _FP32, _FP32
+        if half != _FP32:
+            on_cpu = (layout.runtime_of(self._manifest, name) == "onnxruntime" for name in rest)
+            yield tower, *(_FP32 if one else half for one in on_cpu)
+        yield tower, *exact
 
-    def calibration_rows(self) -> torch.Tensor:
+    @cached_property
+    def _calibration(self) -> tuple[ChannelSizes, Tensor]:
+        say("Calibrating the vision tower")
+        pixels = np.stack([to_pixel_values(p, self._tower.pixels) for p in calibration_pictures()])
+        return calibrate(self._tower.network, torch.from_numpy(pixels))
+
+
+class VisionPart(_WithTower):
+    def __init__(self, bridge: Bridge, repository: Path, manifest: Manifest) -> None:
+        self._bridge = bridge
+        super().__init__(bridge.tower, bridge_graphs(bridge), repository, manifest)
+
+    def calibration_rows(self) -> Tensor:
         """The calibration pictures, as the language model receives them."""
         _, rows = self._calibration
         for network in (self._bridge.qformer, self._bridge.projection):
             _, rows = calibrate(network, rows)
         return rows
 
-    @cached_property
-    def _calibration(self) -> tuple[ChannelSizes, torch.Tensor]:
-        say("Calibrating the vision tower")
-        pixels = np.stack([to_pixel_values(p, self._tower.pixels) for p in calibration_pictures()])
-        return calibrate(self._tower.network, torch.from_numpy(pixels))
+
+class MatchingPart(_WithTower):
+    def __init__(self, matching: Matching, repository: Path, manifest: Manifest) -> None:
+        matching.tokenizer.save(str(layout.tokenizer_path(repository, manifest)), False)
+        super().__init__(matching.tower, matching_graphs(matching), repository, manifest)

@@ -1,16 +1,16 @@
-"""What a SOURCE holds: a language model, alone or behind a bridge; or an encoder."""
+"""What a SOURCE holds: a language model, alone or behind a bridge; an encoder; or a matcher."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from triptych_contract.errors import TriptychError
-from triptych_contract.manifest import LanguageSpec, Origin, VisionSpec
-from triptych_export import STARTER, STARTER_FOLDER
+from triptych_contract.manifest import LanguageSpec, MatchingSpec, Origin, VisionSpec
+from triptych_export import STARTER, STARTER_FOLDER, blip2
 from triptych_export.bridge import stored
 from triptych_export.checkpoint import Checkpoint, open_checkpoint
 from triptych_export.encoders.source import Encoder, open_encoder
-from triptych_export.families import LanguageModel, open_language_model
+from triptych_export.language_models import LanguageModel, generates, open_alone
 from triptych_export.poolers.pooler import Body
 
 
@@ -47,31 +47,50 @@ class Source(_Located):
     bridge: stored.Bridge | None = None
 
     def body(self) -> Body:
-        return Body(self.language_spec().width, "last", None, self.language_model.max_tokens)
+        spec = self.language_spec()
+        pooling = "cls" if spec.reads_source else "last"
+        return Body(spec.width, pooling, None, self.language_model.max_tokens)
 
     def language_spec(self) -> LanguageSpec:
-        config = self.language_model.network.module.config
-        return LanguageSpec(
-            vocab_size=config.vocab_size,
-            context_tokens=config.n_positions,
-            width=config.n_embd,
-            layers=config.n_layer,
-            heads=config.n_head,
-            head_size=config.n_embd // config.n_head,
-            bos_id=self.language_model.bos_id,
-            eos_ids=self.language_model.eos_ids,
-        )
+        return self.language_model.spec
 
     def vision_spec(self) -> VisionSpec | None:
         if not self.bridge:
             return None
-        config = self.bridge.qformer.module.config
-        return VisionSpec(self.bridge.tower.pixels, config.num_query_tokens, config.hidden_size)
+        config, placeholder = (
+            self.bridge.qformer.module.config,
+            blip2.placeholder_id(self.checkpoint),
+        )
+        pixels = self.bridge.tower.pixels
+        return VisionSpec(pixels, config.num_query_tokens, config.hidden_size, placeholder)
+
+
+@dataclass(frozen=True)
+class MatchingSource(_Located):
+    matching: blip2.Matching
+
+    def body(self) -> Body:
+        return Body(self.matching.config.image_text_hidden_size, "cls")
+
+    def language_spec(self) -> LanguageSpec:
+        config = self.matching.config
+        sizes = config.vocab_size, config.max_position_embeddings, config.image_text_hidden_size
+        return LanguageSpec(*sizes, 0, 0, 0, None, [])
+
+    def vision_spec(self) -> VisionSpec:
+        config = self.matching.config
+        return VisionSpec(self.matching.tower.pixels, config.num_query_tokens, config.hidden_size)
+
+    def matching_spec(self) -> MatchingSpec:
+        return MatchingSpec(*self.matching.tower.network.module.patches.positions.shape[1:])
+
+
+AnySource = Source | EncoderSource | MatchingSource
 
 
 def open_any_source(
     source: str, revision: str | None = None, trust_remote_code: bool = False
-) -> Source | EncoderSource:
+) -> AnySource:
     """`starter` always means the bundled bridge; a folder of that name is `./starter`."""
     folder = STARTER_FOLDER if source == STARTER else Path(source).expanduser()
     if (folder / stored.DESCRIPTION).is_file():
@@ -80,8 +99,12 @@ def open_any_source(
         return Source(*place, bridge.language_model.checkpoint, bridge.language_model, bridge)
     checkpoint = open_checkpoint(source, revision)
     place = "hub" if checkpoint.revision else "folder", checkpoint.source
-    if checkpoint.config().get("model_type") == "gpt2":
-        return Source(*place, checkpoint, open_language_model(checkpoint))
+    if checkpoint.config().get("model_type") == blip2.MODEL_TYPE:
+        if isinstance(opened := blip2.open_blip2(checkpoint), blip2.Matching):
+            return MatchingSource(*place, checkpoint, opened)
+        return Source(*place, checkpoint, opened.language_model, opened)
+    if generates(checkpoint):
+        return Source(*place, checkpoint, open_alone(checkpoint))
     return EncoderSource(*place, checkpoint, open_encoder(checkpoint, trust_remote_code))
 
 
@@ -92,9 +115,7 @@ def open_source(source: str, revision: str | None = None) -> Source:
     return opened
 
 
-def reopen_source(
-    origin: Origin, repository: Path, trust_remote_code: bool = False
-) -> Source | EncoderSource:
+def reopen_source(origin: Origin, repository: Path, trust_remote_code: bool = False) -> AnySource:
     if origin.kind != "folder":
         return open_any_source(origin.location, origin.revision, trust_remote_code)
     folder = (repository.resolve() / origin.location).resolve()

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from triptych_backend.runtime.device.hardware import gpu_name
-from triptych_contract import layout
+from triptych_contract import grid_shapes, layout
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Build, Manifest
 from triptych_contract.settings import Settings
@@ -27,6 +27,10 @@ PRECISIONS = {
 _GPU_SEQUENCES = 64
 _GPU_BATCH_TOKENS = 1024
 _CACHE_SHARE_OF_GPU = 0.25
+_UNKNOWN_DEVICE_CACHE_BYTES = 7 * 2**30
+_HOST_CACHE_BYTES = 2 * 2**30
+# Below this, every slot counts: the published captions are made with five beams.
+_FEW_SEQUENCES = 8
 _CPU_ENCODER = {"max_batch_sequences": 64, "max_batch_tokens": 512}
 _GPU_ENCODER = {"max_batch_sequences": 256, "max_batch_tokens": 16384, "max_encoder_tokens": 8192}
 
@@ -45,13 +49,21 @@ def settings_for(manifest: Manifest, given: Mapping[str, int]) -> dict[str, int]
     spec, for_gpu = manifest.language, manifest.build.gpu or manifest.runtime == "tensorrt"
     if manifest.encoder:
         return {**(_GPU_ENCODER if for_gpu else _CPU_ENCODER), **given}
-    if not for_gpu:
+    if manifest.matching:
         return dict(given)
-    sequences = Settings.max_batch_sequences
+    values_per_token = 2 * spec.layers * spec.heads * spec.head_size
+    if manifest.runtime == "onnxruntime":
+        tokens = max(spec.context_tokens, _HOST_CACHE_BYTES // (4 * values_per_token))
+        return {**({"cache_tokens": tokens} if tokens < Settings.cache_tokens else {}), **given}
+    # A device's cache has a whole context for each sequence.
+    room, most = _UNKNOWN_DEVICE_CACHE_BYTES, Settings.max_batch_sequences
     if manifest.build.gpu:
-        room = _CACHE_SHARE_OF_GPU * torch.cuda.get_device_properties().total_memory
-        line_bytes = 4 * spec.layers * spec.heads * spec.head_size * spec.context_tokens
-        sequences = max([1] + [n for n in buckets(_GPU_SEQUENCES) if n * line_bytes <= room])
+        room = int(_CACHE_SHARE_OF_GPU * torch.cuda.get_device_properties().total_memory)
+        most = _GPU_SEQUENCES
+    fit = room // ((2 if for_gpu else 4) * values_per_token * spec.context_tokens)
+    sequences = max(n for n in (1, *range(_FEW_SEQUENCES), *buckets(most)) if n <= max(1, fit))
+    if not for_gpu:
+        return {**({"max_batch_sequences": sequences} if sequences < most else {}), **given}
     sequences = given.get("max_batch_sequences", sequences)
     return {
         "max_batch_sequences": sequences,
@@ -93,6 +105,9 @@ def engine_ranges(manifest: Manifest, graph: str) -> list[Range]:
     settings = Settings().changed(manifest.settings)
     if graph == "encoder":
         return [*EncoderShapes(manifest.language, settings).profiles()]
+    if graph in layout.GRID_GRAPH_OUTPUTS:
+        queries = manifest.vision.rows_per_image if manifest.vision else 0
+        return [*grid_shapes.profiles(manifest.language.context_tokens, queries)]
     if graph != "language_model":
         return [[{"images": count} for count in (1, 2, layout.MAX_BATCH_IMAGES)]]
     shapes = StepShapes(manifest.language, settings)

@@ -55,7 +55,7 @@ class WeightFiles:
             with safe_open(entry.path, "pt") as file:
                 tensor = file.get_tensor(key)
         tensor = tensor.float()
-        if not tensor.isfinite().all():
+        if not (tensor.sum().isfinite() or tensor.isfinite().all()):  # The first is far quicker.
             raise TriptychError(f"weight {key} in {entry.path.name} holds NaN or infinity")
         return tensor
 
@@ -83,9 +83,7 @@ class Network(Generic[Module]):
     files: WeightFiles
 
     def weight(self, parameter: str) -> Tensor:
-        stored = self.weight_map.parameters[parameter]
-        tensor = self.files.read(stored.key)
-        return tensor.T.contiguous() if stored.transposed else tensor
+        return self.weight_map.parameters[parameter].value(self.files.read)
 
     def load(self) -> Module:
         """Give the module all of its weights, frozen."""
@@ -100,8 +98,7 @@ def check_weights(source: str, networks: Sequence[Network[nn.Module]]) -> None:
     wanted: dict[str, tuple[int, ...]] = {}
     for network in networks:
         for name, parameter in network.module.named_parameters():
-            stored = network.weight_map.parameters[name]
-            wanted[stored.key] = tuple(parameter.shape)[:: -1 if stored.transposed else 1]
+            wanted |= network.weight_map.parameters[name].shapes(parameter.shape)
     for key in sorted(wanted.keys() & entries.keys()):
         entry = entries[key]
         if entry.dtype not in _PLAIN_FLOATS:

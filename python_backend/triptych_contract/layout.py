@@ -28,21 +28,36 @@ TOKENIZER_FILE = "tokenizer.json"
 TOKEN_EMBEDDINGS_FILE = "token_embeddings.npy"
 GRAPH_HOMES = {
     "language_model": LANGUAGE_MODEL,
+    "source_encoder": LANGUAGE_MODEL,
     "encoder": ENCODE,
+    "image_branch": ENCODE,
+    "text_branch": ENCODE,
+    "matcher": ENCODE,
     "vision_tower": VISION_ENCODER,
     "qformer": VISION_ENCODER,
     "projection": PROJECTION,
 }
+FEATURES = "features"
 # The names of each image graph's input and output.
 IMAGE_GRAPH_TENSORS = {
     "vision_tower": ("pixel_values", "features"),
     "qformer": ("features", "queries"),
     "projection": ("queries", "image_rows"),
 }
+# The outputs of each graph that runs on a grid of lines and columns, with no cache.
+GRID_GRAPH_OUTPUTS = {
+    "source_encoder": ("hidden", "source"),
+    "image_branch": ("vectors",),
+    "text_branch": ("vectors",),
+    "matcher": ("logits",),
+}
+MATCHING_GRAPHS = ("image_branch", "text_branch", "matcher")
 
 
-def graphs_in(role: str) -> list[str]:
-    return [graph for graph, home in GRAPH_HOMES.items() if home == role]
+def graphs_in(manifest: Manifest, role: str) -> list[str]:
+    """Those of an image stage. Matching reads the tower's output, so its stage stops there."""
+    graphs = [graph for graph in IMAGE_GRAPH_TENSORS if GRAPH_HOMES[graph] == role]
+    return graphs[:1] if manifest.matching else graphs
 
 
 def version_folder(repository: Path, name: str, role: str) -> Path:
@@ -54,7 +69,7 @@ def graph_path(repository: Path, name: str, graph: str, suffix: str = ".onnx") -
 
 
 def tokenizer_path(repository: Path, manifest: Manifest) -> Path:
-    role = ENCODE if manifest.encoder else LANGUAGE_MODEL
+    role = LANGUAGE_MODEL if manifest.generates else ENCODE
     return version_folder(repository, manifest.name, role) / TOKENIZER_FILE
 
 
@@ -109,43 +124,38 @@ class Ensemble:
 
 
 def stages(manifest: Manifest) -> dict[str, Stage]:
+    # A hop costs about as much as a small encoder does, so one process does all of its work.
+    entry = "Encoder" if manifest.encoder else "Matcher" if manifest.matching else "Encode"
     image_inputs = tensors.image_tensor_inputs(manifest)
-    if manifest.encoder:
-        # A hop costs about as much as a small encoder does, so one process does everything.
-        inputs = tensors.ENCODE_INPUTS + image_inputs
-        return {ENCODE: Stage(ENCODE, "Encoder", inputs, tensors.ENCODE_OUTPUTS, True)}
     found = [
-        Stage(
-            LANGUAGE_MODEL,
-            "LanguageModel",
-            [
-                *tensors.GENERATE_INPUTS,
-                *image_inputs,
-                *tensors.HIDDEN_STATE_INPUTS,
-                tensors.IMAGE_ROWS,
-                tensors.CANCEL_TICKET,
-            ],
-            tensors.GENERATE_OUTPUTS + tensors.HIDDEN_STATE_OUTPUTS,
-            optional_inputs=True,
-            decoupled=True,
-        ),
-        Stage(
-            ENCODE,
-            "Encode",
-            tensors.ENCODE_INPUTS + image_inputs,
-            tensors.ENCODE_OUTPUTS,
-            optional_inputs=True,
-        ),
-        Stage(POOLING, "Pooling", tensors.HIDDEN_STATE_OUTPUTS, [tensors.POOLED]),
+        Stage(ENCODE, entry, tensors.ENCODE_INPUTS + image_inputs, tensors.ENCODE_OUTPUTS, True)
     ]
+    if manifest.generates:
+        inputs = [
+            *tensors.GENERATE_INPUTS,
+            *image_inputs,
+            *tensors.HIDDEN_STATE_INPUTS,
+            tensors.IMAGE_ROWS,
+            tensors.CANCEL_TICKET,
+        ]
+        outputs = tensors.GENERATE_OUTPUTS + tensors.HIDDEN_STATE_OUTPUTS
+        found += [
+            Stage(LANGUAGE_MODEL, "LanguageModel", inputs, outputs, True, decoupled=True),
+            Stage(POOLING, "Pooling", tensors.HIDDEN_STATE_OUTPUTS, [tensors.POOLED]),
+        ]
     if vision := manifest.vision:
         side, rows = vision.pixels.size, vision.rows_per_image
         pixels = TensorSpec("pixels", "FP32", (-1, 3, side, side))
-        queries = TensorSpec("queries", "FP32", (-1, rows, vision.query_width))
+        seen = TensorSpec("queries", "FP32", (-1, rows, vision.query_width))
+        if sizes := manifest.matching:
+            seen = TensorSpec(FEATURES, "FP32", (-1, sizes.feature_rows, sizes.feature_width))
+        else:
+            found.append(
+                Stage(PROJECTION, "Projection", [seen], [tensors.IMAGE_ROWS], batched=True)
+            )
         found += [
             Stage(PREPROCESS, "Preprocess", tensors.PREPROCESS_INPUTS, [pixels], True),
-            Stage(VISION_ENCODER, "VisionEncoder", [pixels], [queries], batched=True),
-            Stage(PROJECTION, "Projection", [queries], [tensors.IMAGE_ROWS], batched=True),
+            Stage(VISION_ENCODER, "VisionEncoder", [pixels], [seen], batched=True),
         ]
     return {stage.role: stage for stage in found}
 
@@ -155,6 +165,8 @@ def ensembles(manifest: Manifest) -> list[Ensemble]:
     if manifest.encoder:
         return []
     whole = {role: Step(role, s.inputs, s.outputs) for role, s in stages(manifest).items()}
+    if manifest.matching:
+        return [Ensemble(IMAGE_PIPELINE, [whole[PREPROCESS], whole[VISION_ENCODER]])]
     reading = [*tensors.HIDDEN_STATE_INPUTS, tensors.IMAGE_ROWS]
     text = [Step(LANGUAGE_MODEL, reading, tensors.HIDDEN_STATE_OUTPUTS), whole[POOLING]]
     if not manifest.vision:

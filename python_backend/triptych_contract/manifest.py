@@ -11,8 +11,9 @@ from triptych_contract.errors import TriptychError, quote
 from triptych_contract.pixels import PixelRecipe
 from triptych_contract.pooler import PoolerSpec
 
-# Version 1 had no `build`, `encoder` or `pooler`, and means what their defaults mean.
-FORMAT_VERSION = 2
+# What an older version lacks means what its default means. Version 2 added `build`, `encoder` and
+# `pooler`; version 3, `matching`, `decoder_start_id` and `placeholder_id`.
+FORMAT_VERSION = 3
 SUFFIX = ".manifest.json"
 RUNTIMES = ("onnxruntime", "torch", "tensorrt")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
@@ -29,7 +30,11 @@ class Origin:
 
 @dataclass(frozen=True)
 class LanguageSpec:
-    """The network that reads text. An encoder has no cache, so its next three sizes are 0."""
+    """The network that reads text. An encoder has no cache, so its next three sizes are 0.
+
+    With a `decoder_start_id` it is an encoder and a decoder, as T5 is. The prompt is then the
+    encoder's source, whose keys and values for cross-attention are a sequence's first cache rows.
+    """
 
     vocab_size: int
     context_tokens: int
@@ -39,6 +44,11 @@ class LanguageSpec:
     head_size: int
     bos_id: int | None
     eos_ids: list[int]
+    decoder_start_id: int | None = None
+
+    @property
+    def reads_source(self) -> bool:
+        return self.decoder_start_id is not None
 
 
 @dataclass(frozen=True)
@@ -65,9 +75,20 @@ class EncoderSpec:
 
 @dataclass(frozen=True)
 class VisionSpec:
+    """`placeholder_id` is the token that transformers' processor puts in the image's place."""
+
     pixels: PixelRecipe
     rows_per_image: int
     query_width: int
+    placeholder_id: int | None = None
+
+
+@dataclass(frozen=True)
+class MatchingSpec:
+    """Of a BLIP-2 with matching heads and no language model: the size of its tower's output."""
+
+    feature_rows: int
+    feature_width: int
 
 
 @dataclass(frozen=True)
@@ -108,6 +129,11 @@ class Manifest:
     build: Build = Build()
     encoder: EncoderSpec | None = None
     pooler: PoolerSpec = field(default_factory=PoolerSpec)
+    matching: MatchingSpec | None = None
+
+    @property
+    def generates(self) -> bool:
+        return not (self.encoder or self.matching)
 
 
 def check_name(name: str) -> str:
@@ -159,6 +185,7 @@ def _from_json(values: dict[str, Any]) -> Manifest:
         "language": LanguageSpec(**values["language"]),
         "vision": vision,
         "encoder": values.get("encoder") and EncoderSpec(**values["encoder"]),
+        "matching": values.get("matching") and MatchingSpec(**values["matching"]),
         "pooler": PoolerSpec.from_json(values.get("pooler", {})),
         "build": Build(**values.get("build", {})),
         "fidelity": [Measurement(**line) for line in values["fidelity"]],

@@ -52,6 +52,7 @@ class StepShapes:
     def __init__(self, spec: LanguageSpec, settings: Settings) -> None:
         self.lines = settings.max_batch_sequences
         self.context = spec.context_tokens
+        self._reads_source = spec.reads_source
         self.chunk_columns = min(self.context, settings.max_batch_tokens)
         self.prompt_lines = min(self.lines, _MAX_PROMPT_LINES)
         self.prompt_columns = min(self.chunk_columns, _PROMPT_COLUMNS[1])
@@ -76,7 +77,7 @@ class StepShapes:
 
     def fixed(self) -> Iterator[StepShape]:
         """Every shape that is worth a CUDA graph, largest first. Chunks keep a GPU busy without."""
-        for lines in reversed(buckets(self.prompt_lines)):
+        for lines in () if self._reads_source else reversed(buckets(self.prompt_lines)):
             for columns in reversed(buckets(self.prompt_columns, _PROMPT_COLUMNS[0])):
                 yield self.prompts(lines, columns)
         for lines in reversed(buckets(self.lines)):
@@ -99,6 +100,7 @@ class StepShapes:
             "lines": shape.lines,
             "columns": shape.columns,
             "past": shape.past,
+            "others": shape.past + shape.columns,
             "logit_rows": shape.logits,
             "capacity": 1 if shape.kind is Kind.PROMPTS else self.capacity,
         }

@@ -47,6 +47,8 @@ GENERATE_INPUTS = [
     *_scalars("FP32", "temperature", "top_p"),
     *_scalars("FP32", "repetition_penalty", "frequency_penalty", "presence_penalty"),
     *_scalars("UINT64", "seed"),
+    *_scalars("INT32", "num_beams"),
+    *_scalars("FP32", "length_penalty"),
     *_lists("BYTES", "stop_words"),
     *_scalars("BOOL", "ignore_eos", "stream", "logprobs", "prompt_logprobs"),
 ]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from triptych_contract.errors import TriptychError
 from triptych_models.configs import head_size, read_config
 from triptych_models.ops import Activation, CausalAttention, OutputHead
-from triptych_models.weight_map import Stored, WeightMap, layer
+from triptych_models.weight_map import Stored, WeightMap, first_present, layer
 
 _NOT_IMPLEMENTED = (
     "add_cross_attention",
@@ -95,11 +95,8 @@ def weight_map(config: Gpt2Config, keys: Collection[str]) -> WeightMap:
     base = "transformer." if any(key.startswith("transformer.") for key in keys) else ""
     tokens, head = f"{base}wte.weight", "lm_head.weight"
     if config.tie_word_embeddings:
-        # A tied pair may be saved under either name, or both.
-        if head not in keys:
-            head = tokens
-        elif tokens not in keys:
-            tokens = head
+        tokens = first_present(keys, tokens, head, tokens)
+        head = first_present(keys, head, tokens)
     parameters = {
         "tokens.weight": Stored(tokens),
         "positions.weight": Stored(f"{base}wpe.weight"),

@@ -1,8 +1,9 @@
-"""The operations that networks are written in, besides Linear, LayerNorm, Embedding and `+`.
+"""The operations that networks are written in, besides torch's layers, `+` and `*`.
 
 Each has its plain torch meaning here. Export treats it as a leaf and lowers it for the runtime.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -14,6 +15,8 @@ from triptych_contract.errors import TriptychError, quote
 
 # Tensor cores are slow on a product of odd width, so a half-precision head is padded to this.
 VOCAB_MULTIPLE = 64
+
+Norm = nn.LayerNorm | nn.RMSNorm
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
@@ -45,30 +48,31 @@ class Activation(nn.Module):
         return _FUNCTIONS[self.kind](x)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, causal: bool) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, bias: Tensor | None
+) -> Tensor:
     q, k, v = (x.unflatten(-1, (heads, -1)).transpose(-3, -2) for x in (q, k, v))
-    mixed = functional.scaled_dot_product_attention(q, k, v, scale=scale, is_causal=causal)
+    bias = None if bias is None else bias.to(q.dtype)
+    mixed = functional.scaled_dot_product_attention(q, k, v, bias, scale=scale)
     return mixed.transpose(-3, -2).flatten(-2)
 
 
 class Attention(nn.Module):
-    """Unmasked attention: q [batch, rows, width], k and v [batch, others, width] -> like q."""
+    """q [batch, rows, width], k and v [batch, others, width] -> like q.
 
-    def __init__(self, heads: int, head_size: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.scale: float = head_size**-0.5
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return _attend(q, k, v, self.heads, self.scale, causal=False)
-
-
-class CausalAttention(nn.Module):
-    """Each row sees its own sequence up to itself: qkv [..., rows, 3 * width] -> [..., width].
-
-    Here a sequence comes whole. A runtime's lowering keeps the earlier rows in a KV cache.
+    `bias` [batch, heads or 1, rows, others] is added to the scores.
     """
 
+    def __init__(self, heads: int, head_size: int, scale: float | None = None) -> None:
+        super().__init__()
+        self.heads = heads
+        self.scale: float = scale or head_size**-0.5
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _attend(q, k, v, self.heads, self.scale, bias)
+
+
+class _OnTheCache(nn.Module):
     def __init__(self, layer: int, heads: int, head_size: int, scale: float) -> None:
         super().__init__()
         self.layer = layer
@@ -76,9 +80,82 @@ class CausalAttention(nn.Module):
         self.head_size = head_size
         self.scale = scale
 
-    def forward(self, qkv: Tensor) -> Tensor:
+
+class CausalAttention(_OnTheCache):
+    """Each row sees its own sequence up to itself: qkv [..., rows, 3 * width] -> [..., width].
+
+    Here a sequence comes whole. A runtime's lowering keeps the earlier rows in a KV cache.
+    """
+
+    def forward(self, qkv: Tensor, bias: Tensor | None = None) -> Tensor:
         q, k, v = qkv.chunk(3, dim=-1)
-        return _attend(q, k, v, self.heads, self.scale, causal=True)
+        later = qkv.new_full((qkv.shape[-2],) * 2, -torch.inf).triu(1)
+        return _attend(q, k, v, self.heads, self.scale, later if bias is None else later + bias)
+
+
+class CrossAttention(_OnTheCache):
+    """q [..., rows, width] sees `source` [..., others, 2 * layers * width]: keys, values, by layer.
+
+    A runtime's lowering has no `source`. It reads this layer's cache, of which `mask` leaves the
+    source's rows.
+    """
+
+    def forward(self, q: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+        k, v = source.split(q.shape[-1], dim=-1)[2 * self.layer :][:2]
+        return _attend(q, k, v, self.heads, self.scale, mask)
+
+
+class RelativeBias(nn.Module):
+    """T5's: distances [batch, rows, others], from a row to another -> [batch, heads, rows, others].
+
+    Near distances have a bucket each, and far ones share buckets that grow logarithmically.
+    """
+
+    def __init__(self, heads: int, buckets: int, reach: int, both_ways: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(buckets, heads))
+        self.reach = reach
+        distances = torch.arange(-reach, reach + 1, device="cpu")
+        count = buckets // 2 if both_ways else buckets
+        gaps, near = distances.abs() if both_ways else (-distances).clamp(min=0), count // 2
+        shares = (gaps.clamp(min=near) / near).log() / math.log(reach / near)
+        far = (near + (shares * (count - near)).long()).clamp(max=count - 1)
+        found = torch.where(gaps < near, gaps, far) + count * (distances > 0) * both_ways
+        # Worked out once, on the host: a device's logarithm could round across a boundary.
+        self.buckets = nn.Buffer(found, persistent=False)
+
+    def forward(self, distances: Tensor) -> Tensor:
+        places = distances.clamp(-self.reach, self.reach) + self.reach
+        return self.weight[self.buckets[places]].permute(0, 3, 1, 2)
+
+
+class Join(nn.Module):
+    def __init__(self, axis: int) -> None:
+        super().__init__()
+        self.axis = axis
+
+    def forward(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, self.axis)
+
+
+class Rows(nn.Module):
+    """Some rows of each item of a batch."""
+
+    def __init__(self, start: int, stop: int = 2**31 - 1) -> None:
+        super().__init__()
+        self.start, self.stop = start, stop
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, self.start : self.stop]
+
+
+class Reshape(nn.Module):
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.reshape(self.shape)
 
 
 class Patches(nn.Module):
@@ -113,9 +190,9 @@ class OutputHead(nn.Module):
     x [rows, width], logit_rows [n] -> hidden [rows, width], logits [n, vocab].
     """
 
-    def __init__(self, width: int, vocab_size: int, eps: float) -> None:
+    def __init__(self, width: int, vocab_size: int, eps: float, rms: bool = False) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(width, eps)
+        self.norm: Norm = nn.RMSNorm(width, eps) if rms else nn.LayerNorm(width, eps)
         self.vocab = nn.Linear(width, vocab_size, bias=False)
 
     def forward(self, x: Tensor, logit_rows: Tensor) -> tuple[Tensor, Tensor]:

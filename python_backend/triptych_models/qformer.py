@@ -36,33 +36,41 @@ class AttentionLayer(nn.Module):
         self.out = nn.Linear(width, width)
         self.norm = nn.LayerNorm(width, config.layer_norm_eps)
 
-    def forward(self, x: Tensor, source: Tensor) -> Tensor:
-        mixed = self.attention(self.query(x), self.key(source), self.value(source))
+    def forward(self, x: Tensor, source: Tensor, mask: Tensor | None = None) -> Tensor:
+        mixed = self.attention(self.query(x), self.key(source), self.value(source), mask)
         normed: Tensor = self.norm(x + self.out(mixed))
         return normed
 
 
-class Block(nn.Module):
-    def __init__(self, config: QFormerConfig, index: int) -> None:
+class Mlp(nn.Module):
+    def __init__(self, config: QFormerConfig) -> None:
         super().__init__()
-        width = config.hidden_size
-        self.among_queries = AttentionLayer(config, width)
+        self.up = nn.Linear(config.hidden_size, config.intermediate_size)
+        self.activation = Activation(config.hidden_act)
+        self.down = nn.Linear(config.intermediate_size, config.hidden_size)
+        self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+
+    def mlp(self, x: Tensor) -> Tensor:
+        normed: Tensor = self.norm(x + self.down(self.activation(self.up(x))))
+        return normed
+
+
+class Block(Mlp):
+    def __init__(self, config: QFormerConfig, index: int) -> None:
+        super().__init__(config)
+        self.among_queries = AttentionLayer(config, config.hidden_size)
         self.to_image = (
             AttentionLayer(config, config.encoder_hidden_size)
             if config.reads_image(index)
             else None
         )
-        self.up = nn.Linear(width, config.intermediate_size)
-        self.activation = Activation(config.hidden_act)
-        self.down = nn.Linear(config.intermediate_size, width)
-        self.norm = nn.LayerNorm(width, config.layer_norm_eps)
 
     def forward(self, x: Tensor, features: Tensor) -> Tensor:
-        x = self.among_queries(x, x)
-        if self.to_image is not None:
-            x = self.to_image(x, features)
-        normed: Tensor = self.norm(x + self.down(self.activation(self.up(x))))
-        return normed
+        return self.look(self.among_queries(x, x), features)
+
+    def look(self, x: Tensor, features: Tensor) -> Tensor:
+        """What follows self-attention."""
+        return self.mlp(x if self.to_image is None else self.to_image(x, features))
 
 
 class QFormer(nn.Module):
@@ -97,16 +105,22 @@ def weight_map(config: QFormerConfig) -> WeightMap:
     parameters = {"queries.weight": Stored("query_tokens"), **layer("norm", "qformer.layernorm")}
     for index in range(config.num_hidden_layers):
         ours, theirs = f"blocks.{index}", f"qformer.encoder.layer.{index}"
-        parameters |= _attention(f"{ours}.among_queries", f"{theirs}.attention")
+        parameters |= attention_weights(f"{ours}.among_queries", f"{theirs}.attention")
         if config.reads_image(index):
-            parameters |= _attention(f"{ours}.to_image", f"{theirs}.crossattention")
-        parameters |= layer(f"{ours}.up", f"{theirs}.intermediate_query.dense")
-        parameters |= layer(f"{ours}.down", f"{theirs}.output_query.dense")
-        parameters |= layer(f"{ours}.norm", f"{theirs}.output_query.LayerNorm")
+            parameters |= attention_weights(f"{ours}.to_image", f"{theirs}.crossattention")
+        parameters |= mlp_weights(ours, theirs, "_query")
     return WeightMap(parameters)
 
 
-def _attention(ours: str, theirs: str) -> dict[str, Stored]:
+def mlp_weights(ours: str, theirs: str, branch: str) -> dict[str, Stored]:
+    return {
+        **layer(f"{ours}.up", f"{theirs}.intermediate{branch}.dense"),
+        **layer(f"{ours}.down", f"{theirs}.output{branch}.dense"),
+        **layer(f"{ours}.norm", f"{theirs}.output{branch}.LayerNorm"),
+    }
+
+
+def attention_weights(ours: str, theirs: str) -> dict[str, Stored]:
     parameters = layer(f"{ours}.out", f"{theirs}.output.dense")
     parameters |= layer(f"{ours}.norm", f"{theirs}.output.LayerNorm")
     for part in ("query", "key", "value"):

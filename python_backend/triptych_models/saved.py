@@ -16,13 +16,20 @@ from torch.nn import functional
 from triptych_contract.errors import TriptychError
 from triptych_models import ops
 from triptych_models.gpt2 import Gpt2, Gpt2Config
+from triptych_models.matching import ImageBranch, Matcher, MatchingConfig, TextBranch
 from triptych_models.qformer import QFormer, QFormerConfig
+from triptych_models.t5 import T5Config, T5Decoder, T5Encoder
 from triptych_models.vit import Vit, VitConfig
 
 _SHARD_BYTES = 2**29
 _FAMILIES: dict[str, tuple[Callable[..., nn.Module], type]] = {
     "Gpt2": (Gpt2, Gpt2Config),
+    "ImageBranch": (ImageBranch, MatchingConfig),
+    "Matcher": (Matcher, MatchingConfig),
     "QFormer": (QFormer, QFormerConfig),
+    "T5Decoder": (T5Decoder, T5Config),
+    "T5Encoder": (T5Encoder, T5Config),
+    "TextBranch": (TextBranch, MatchingConfig),
     "Vit": (Vit, VitConfig),
 }
 _PRODUCTS = (nn.Linear, nn.Conv2d)
@@ -92,6 +99,7 @@ def load(path: Path, where: torch.device) -> tuple[nn.Module, FloatTypes]:
             for name, tensor in load_file(path.with_name(shard)).items()
         }
         module.load_state_dict(state, assign=True)
+        module.to(where)  # Its buffers, which are not stored.
     except torch.OutOfMemoryError:
         raise
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:

@@ -22,6 +22,10 @@ class VitConfig:
     layer_norm_eps: float = 1e-12
 
 
+# What a BLIP-2 config means where it is silent.
+VIT_G = VitConfig(224, 14, 1408, 39, 16, 6144, layer_norm_eps=1e-6)
+
+
 class Block(nn.Module):
     def __init__(self, config: VitConfig) -> None:
         super().__init__()
@@ -60,6 +64,31 @@ class Vit(nn.Module):
             x = block(x)
         features: Tensor = self.norm(x)
         return features
+
+
+def blip2_weight_map(config: VitConfig) -> WeightMap:
+    parameters = {
+        "patches.class_token": Stored("embeddings.class_embedding"),
+        "patches.positions": Stored("embeddings.position_embedding"),
+        **layer("patches.conv", "embeddings.patch_embedding"),
+        **layer("norm", "post_layernorm"),
+    }
+    width = config.hidden_size
+    for index in range(config.num_hidden_layers):
+        ours, theirs = f"blocks.{index}", f"encoder.layers.{index}"
+        for place, name in enumerate(("query", "key", "value")):
+            for part in ("weight", "bias"):
+                parameters[f"{ours}.{name}.{part}"] = Stored(
+                    f"{theirs}.self_attn.qkv.{part}",
+                    before=place * width,
+                    after=(2 - place) * width,
+                )
+        parameters |= layer(f"{ours}.attention_norm", f"{theirs}.layer_norm1")
+        parameters |= layer(f"{ours}.attention_out", f"{theirs}.self_attn.projection")
+        parameters |= layer(f"{ours}.mlp_norm", f"{theirs}.layer_norm2")
+        parameters |= layer(f"{ours}.up", f"{theirs}.mlp.fc1")
+        parameters |= layer(f"{ours}.down", f"{theirs}.mlp.fc2")
+    return WeightMap(parameters).under("vision_model.")
 
 
 def weight_map(config: VitConfig, keys: Collection[str]) -> WeightMap:

@@ -1,15 +1,41 @@
 """Where each parameter of a network lies in a checkpoint."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A parameter's key in the checkpoint, and whether it is stored [in, out]."""
+    """A parameter's key in the checkpoint, and how it is made from what is stored there.
+
+    It may be stored [in, out]; have the rows of the keys in `joined` after its own; or leave out
+    so many rows `before` and `after` its own. Last, it is multiplied by `factor`.
+    """
 
     key: str
     transposed: bool = False
+    joined: tuple[str, ...] = ()
+    before: int = 0
+    after: int = 0
+    factor: float = 1.0
+
+    def shapes(self, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        """What the checkpoint must hold for a parameter of this shape."""
+        keys = (self.key, *self.joined)
+        whole = (self.before + shape[0] // len(keys) + self.after, *shape[1:])
+        return dict.fromkeys(keys, whole[:: -1 if self.transposed else 1])
+
+    def value(self, read: Callable[[str], Tensor]) -> Tensor:
+        tensor = read(self.key).T if self.transposed else read(self.key)
+        if self.joined:
+            tensor = torch.cat([tensor, *map(read, self.joined)])
+        if self.before or self.after:
+            tensor = tensor[self.before : len(tensor) - self.after].clone()
+        return (tensor if self.factor == 1 else tensor * self.factor).contiguous()
 
 
 @dataclass(frozen=True)
@@ -19,6 +45,14 @@ class WeightMap:
     parameters: Mapping[str, Stored]
     ignored: tuple[str, ...] = ()
 
+    def under(self, prefix: str) -> "WeightMap":
+        """For the same network as a part of a larger checkpoint."""
+        parameters = {
+            name: replace(one, key=prefix + one.key, joined=tuple(prefix + k for k in one.joined))
+            for name, one in self.parameters.items()
+        }
+        return WeightMap(parameters, tuple(f"{re.escape(prefix)}(?:{p})" for p in self.ignored))
+
 
 def layer(name: str, key: str, transposed: bool = False) -> dict[str, Stored]:
     """The entries for a layer that has a weight and a bias."""
@@ -26,3 +60,8 @@ def layer(name: str, key: str, transposed: bool = False) -> dict[str, Stored]:
         f"{name}.weight": Stored(f"{key}.weight", transposed),
         f"{name}.bias": Stored(f"{key}.bias"),
     }
+
+
+def first_present(keys: Collection[str], *names: str) -> str:
+    """Tied weights may be saved under any of their names. With none there, the last is missed."""
+    return next((name for name in names if name in keys), names[-1])

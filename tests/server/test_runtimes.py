@@ -6,27 +6,18 @@ import subprocess
 import pytest
 
 from support import parity
+from support.pretend_gpu import pretending_copy
 from support.serving import is_ready, served, serving, wait_until
 from triptych import Client, InternalError
 from triptych.server.binary import triton_command
 from triptych.server.ports import Ports
 from triptych_export.export import ExportOptions, export
 
-PRETEND = """import sys
-sys.path.insert(0, {tests!r})
-from support.pretend_gpu import pretend_gpu
-pretending = pretend_gpu({repository!r})
-pretending.__enter__()
-"""
-
 
 @pytest.fixture(scope="module", params=["torch", pytest.param("tensorrt", marks=pytest.mark.slow)])
-def client(request, tiny_export, tmp_path_factory, root):
-    repository = tmp_path_factory.mktemp("served") / "models"
-    shutil.copytree(tiny_export(request.param), repository)
-    for folder in {plan.parent for plan in repository.rglob("*.plan")}:
-        start = PRETEND.format(tests=str(root / "tests"), repository=str(repository))
-        (folder / "model.py").write_text(start + (folder / "model.py").read_text())
+def client(request, tiny_export, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served") / "models"
+    repository = pretending_copy(tiny_export(request.param), folder)
     with served(repository, max_batch_sequences=6, max_mixed_prefill_tokens=40) as server:
         yield server.client
 

@@ -1,13 +1,22 @@
 """Running the device runtimes as a GPU would: captured, and with TensorRT's double."""
 
+import shutil
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 from support import fake_tensorrt
 from support.graph_capture import CapturingDevice
 from triptych_backend.runtime.device import loading, tensorrt_engine
+
+_PRETEND = """import sys
+sys.path.insert(0, {tests!r})
+from support.pretend_gpu import pretend_gpu
+pretending = pretend_gpu({repository!r})
+pretending.__enter__()
+"""
 
 
 @contextmanager
@@ -19,3 +28,12 @@ def pretend_gpu(repository, name="Pretend GPU", package="tensorrt_rtx", **option
         patch.setattr(tensorrt_engine, "gpu_name", lambda: name)
         patch.setattr(loading, "open_device", lambda settings: device)
         yield device
+
+
+def pretending_copy(repository, folder):
+    """A copy of a repository whose stages with engines pretend, inside Triton."""
+    shutil.copytree(repository, folder)
+    start = _PRETEND.format(tests=str(Path(__file__).parents[1]), repository=str(folder))
+    for stage in {plan.parent for plan in folder.rglob("*.plan")}:
+        (stage / "model.py").write_text(start + (stage / "model.py").read_text())
+    return folder

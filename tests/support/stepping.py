@@ -2,6 +2,7 @@
 
 from tokenizers import Tokenizer
 
+from triptych_backend.engine.beams import BeamJob
 from triptych_backend.engine.core import Engine
 from triptych_backend.engine.generation import GenerationJob, GenerationOptions, Piece
 from triptych_backend.engine.job import Prompt
@@ -27,13 +28,16 @@ class Bench:
     def __init__(self, repository, **changes):
         settings = Settings(**changes)
         (name,) = exports_in(repository)
-        decoder = load_decoder(repository, read_manifest(repository, name), settings)
-        self.engine = Engine(decoder, settings)
+        manifest = read_manifest(repository, name)
+        decoder = load_decoder(repository, manifest, settings)
+        self.engine = Engine(decoder, settings, manifest.language.reads_source)
+        self.start_id = manifest.language.decoder_start_id
         self.tokenizer = Tokenizer.from_file(str(repository / name / "1/tokenizer.json"))
 
     def generate(self, ids, count, rows=None, **options):
         options, recorder = GenerationOptions(count, stream=True, **options), Recorder()
-        self.engine.add(GenerationJob(Prompt(ids, rows), options, self.tokenizer, recorder))
+        job = BeamJob if options.num_beams > 1 else GenerationJob
+        self.engine.add(job(Prompt(ids, rows, self.start_id), options, self.tokenizer, recorder))
         return recorder
 
     def drain(self):

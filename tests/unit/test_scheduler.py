@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych_backend.engine.scheduler import Entry, Scheduler
+from triptych_contract import grid_shapes
 from triptych_contract.settings import Settings
 
 limits = st.builds(
@@ -12,17 +13,28 @@ limits = st.builds(
     max_mixed_prefill_tokens=st.integers(1, 24),
     cache_tokens=st.integers(60, 200),
 )
-# Prompt length, new tokens, step of arrival, step of cancellation.
+# Prompt length, new tokens, step of arrival, step of cancellation, beams.
 requests = st.lists(
-    st.tuples(st.integers(1, 40), st.integers(0, 20), st.integers(0, 30), st.integers(0, 300)),
+    st.tuples(
+        st.integers(1, 40),
+        st.integers(0, 20),
+        st.integers(0, 30),
+        st.integers(0, 300),
+        st.integers(1, 6),
+    ),
     max_size=14,
 )
 
 
-@given(limits, requests)
-def test_limits_hold_everything_finishes_and_an_idle_scheduler_holds_nothing(settings, requests):
-    scheduler = Scheduler(settings)
-    entries = [Entry(times, prompt, prompt + new) for prompt, new, *times in requests]
+@given(limits, requests, st.booleans())
+def test_limits_hold_everything_finishes_and_an_idle_scheduler_holds_nothing(
+    settings, requests, whole
+):
+    scheduler = Scheduler(settings, whole)
+    entries = [
+        Entry(times, prompt, prompt + new, min(beams, settings.max_batch_sequences))
+        for prompt, new, *times, beams in requests
+    ]
     arrived, admitted = [], []
     for step in range(31 + sum(entry.num_reserved for entry in entries)):
         for entry in entries:
@@ -38,7 +50,8 @@ def test_limits_hold_everything_finishes_and_an_idle_scheduler_holds_nothing(set
         assert (
             scheduler.num_reserved == sum(e.num_reserved for e in running) <= settings.cache_tokens
         )
-        assert len({e.slot for e in running}) == len(running) <= settings.max_batch_sequences
+        slots = {slot for e in running for slot in e.slots}
+        assert len(slots) == sum(e.num_slots for e in running) <= settings.max_batch_sequences
         assert bool(plan) == bool(running or scheduler.waiting)
         decoding = [e for e in running if not e.num_prompt_left]
         assert all(plan[e] == 1 for e in decoding)
@@ -46,7 +59,12 @@ def test_limits_hold_everything_finishes_and_an_idle_scheduler_holds_nothing(set
         assert all(0 < rows <= e.num_prompt_left for e, rows in prefill.items())
         budget = settings.max_batch_tokens
         budget = min(budget, settings.max_mixed_prefill_tokens) if decoding else budget
-        assert sum(prefill.values()) == min(budget, sum(e.num_prompt_left for e in running))
+        left = [e.num_prompt_left for e in running if e.num_prompt_left]
+        if whole:
+            assert all(rows == e.num_prompt for e, rows in prefill.items())
+            assert sum(left[:1]) <= sum(prefill.values()) <= max(budget, *left[:1], 0)
+        else:
+            assert sum(prefill.values()) == min(budget, sum(left))
 
         for entry, rows in plan.items():
             entry.num_cached += rows
@@ -69,3 +87,13 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
 def test_a_sequence_that_could_never_fit_is_not_queued():
     with pytest.raises(ValueError, match="never fit"):
         Scheduler(Settings(cache_tokens=10)).add(Entry(None, 5, 11))
+
+
+@given(st.lists(st.integers(1, 90), max_size=60))
+def test_grids_hold_each_item_once_and_fit_their_profile(lengths):
+    groups = grid_shapes.into_grids(lengths)
+    assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
+    for group in groups:
+        columns = max(lengths[index] for index in group)
+        largest = grid_shapes.profiles(90, 0)[grid_shapes.profile_for(columns)][-1]
+        assert max(len(group) - largest["lines"], columns - largest["columns"]) <= 0

@@ -126,7 +126,7 @@ def _servers(source: str, runtimes: Sequence[str]) -> Iterator[tuple[str, str]]:
 def _serving(repository: Path) -> Iterator[str]:
     gc.collect()
     torch.cuda.empty_cache()
-    with TritonServer([repository], ports := Ports.free()):
+    with TritonServer([repository], ports := Ports.free(), {"image_cache_bytes": 0}):
         yield ports.url(ports.grpc)
 
 

@@ -1,7 +1,9 @@
 """How much memory a server takes."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 
@@ -15,6 +17,16 @@ def resident_bytes(pid: int) -> int:
     return sum(one.memory_info().rss for one in [root, *root.children(recursive=True)])
 
 
+def high_water_bytes(pid: int) -> int:
+    """The most that each of them has ever held, start-up included, added up. This errs higher."""
+    root = psutil.Process(pid)
+    reports = (
+        Path(f"/proc/{one.pid}/status").read_text()
+        for one in [root, *root.children(recursive=True)]
+    )
+    return 1024 * sum(int(kib) for text in reports for kib in re.findall(r"VmHWM:\s*(\d+)", text))
+
+
 def peak_under_load(client: Client, model: str, pid: int, prose_ids: list[int]) -> int:
     """The most seen during 16 concurrent captions, and then 16 sequences that fill the cache."""
     peak, done = 0, threading.Event()
@@ -25,7 +37,7 @@ def peak_under_load(client: Client, model: str, pid: int, prose_ids: list[int]) 
             peak = max(peak, resident_bytes(pid))
 
     def caption(index: int) -> None:
-        client.generate(model, image=drawings.JUDGED[index % len(drawings.JUDGED)]())
+        client.generate(model, image=drawings.JUDGED[index % len(drawings.JUDGED)]().rotate(index))
 
     def fill(index: int) -> None:
         client.generate(model, prose_ids[index : index + 800], max_tokens=224, ignore_eos=True)

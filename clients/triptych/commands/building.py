@@ -56,7 +56,7 @@ def export(
     )
     manifest = export(source, out, options)
     _print_report(manifest)
-    tasks = ["generate"] * (not manifest.encoder) + tasks_of(manifest)
+    tasks = ["generate"] * manifest.generates + tasks_of(manifest)
     print(f"Exported {manifest.name} to {out}, for {', '.join(tasks)}")
 
 

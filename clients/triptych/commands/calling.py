@@ -23,6 +23,8 @@ def generate(
     top_k: int | None = None,
     seed: int | None = None,
     repetition_penalty: float | None = None,
+    num_beams: Annotated[int | None, Option(help="Search with this many beams.")] = None,
+    length_penalty: Annotated[float | None, Option(help="Higher favours longer beams.")] = None,
     stop: Annotated[list[str] | None, Option(help="A stop string. Repeatable.")] = None,
     truncate: Truncate = None,
     as_json: Json = False,
@@ -39,6 +41,8 @@ def generate(
         "top_k": top_k,
         "seed": seed,
         "repetition_penalty": repetition_penalty,
+        "num_beams": num_beams,
+        "length_penalty": length_penalty,
         "stop_words": stop or None,
         "truncate": truncate,
     }

@@ -74,24 +74,28 @@ def bench(
     texts: Annotated[
         Path | None, Option(help="For the encoders: a CSV with a text column.")
     ] = None,
-    only: Annotated[str | None, Option(help="generation or pooling.")] = None,
+    only: Annotated[
+        str | None, Option(help="generation or pooling; or captions, at full size.")
+    ] = None,
 ) -> None:
     """Time the server beside its peers: on the GPU if there is one, else on the CPU.
 
     Example: triptych bench --rounds 5 --texts banking77_test.csv
     """
-    from triptych.bench import gpu, pooling, run
+    from triptych.bench import captions, gpu, pooling, run
     from triptych_backend.runtime.device.hardware import gpu_name
 
-    if only not in (None, "generation", "pooling"):
-        raise TriptychError(f"--only takes generation or pooling, not {quote(only)}")
+    if only not in (None, "generation", "pooling", "captions"):
+        raise TriptychError(f"--only takes generation, pooling or captions, not {quote(only)}")
     lines, report = pooling.read_texts(texts), {}
-    if only != "pooling" and gpu_name():
+    if only == "captions":
+        print(captions.format_caption_report(report := captions.run_caption_benchmark(rounds)))
+    elif only != "pooling" and gpu_name():
         print(gpu.format_gpu_report(report := gpu.run_gpu_benchmark(rounds)), flush=True)
     elif only != "pooling":
         print("Skipping the GPU benchmark: torch sees no GPU", flush=True)
         print(run.format_report(report := run.run_benchmark(rounds)), flush=True)
-    if only != "generation":
+    if only in (None, "pooling"):
         try:
             report["pooling"] = pooling.time_pooling(lines, rounds)
             print(

@@ -29,7 +29,7 @@ WEIGHTS = "bridge.safetensors"
 
 @dataclass(frozen=True)
 class Bridge:
-    """A bridge and the two frozen checkpoints that it was trained between."""
+    """A bridge and the two frozen networks that it was trained between."""
 
     folder: Path
     tower: VisionTower

@@ -2,43 +2,29 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from triptych_backend.media.images import to_pixel_values
 from triptych_contract import layout
-from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Manifest, Measurement
 from triptych_export import samples
 from triptych_export.gate import compare, reference
+from triptych_export.gate.language_reference import Answer, answers
 from triptych_export.gate.pooled import pooled_measurements
-from triptych_export.gate.running import LanguageRunner, image_graphs
+from triptych_export.gate.running import LanguageRunner, image_graphs, in_groups, through
+from triptych_export.gate.texts import Sample, after_image, as_sample, most_tokens, token_windows
 from triptych_export.progress import say, track
 from triptych_export.samples import drawings
 from triptych_export.sources import Source
 
-MAX_TOKENS = 2048
-_WINDOW = 512
+__all__ = ["Gate", "token_windows"]
+
 _GREEDY_TOKENS = 24
-
-
-def token_windows(source: Source, text: str) -> list[list[int]]:
-    """The text's first tokens, cut to fit the model."""
-    spec = source.language_spec()
-    ids = source.language_model.tokenizer.encode(text[: 40 * MAX_TOKENS]).ids
-    ids = [token for token in ids if token < spec.vocab_size][:MAX_TOKENS]
-    size = min(_WINDOW, spec.context_tokens)
-    windows = [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
-    if not windows:
-        raise TriptychError("the text gives fewer than two tokens, so nothing can be compared")
-    return windows
 
 
 class Gate:
@@ -48,37 +34,42 @@ class Gate:
         self, source: Source, text: str | None = None, images: Sequence[Image.Image] = ()
     ) -> None:
         self._source = source
+        self._spec = spec = source.language_spec()
         self._windows = token_windows(source, samples.prose() if text is None else text)
-        ids = [token for window in self._windows for token in window]
-        self._longest = ids[: source.language_spec().context_tokens]
-        self._after_image = [source.language_model.bos_id or 0, *self._windows[0][:4]]
+        self._samples = [as_sample(spec, window) for window in self._windows]
+        self._after_image = after_image(spec, self._windows[0])
         self._images = list(images) or [draw() for draw in drawings.JUDGED]
         self._image_rows: dict[object, list[Tensor]] = {}
+        self._their_batches: dict[int, list[Tensor]] = {}
 
     @torch.no_grad()
     def language(self, repository: Path, manifest: Manifest) -> list[Measurement]:
         exact = manifest.precisions["language_model"].startswith("fp32")
         # First, so that the vision graphs have left the device when the cache is made.
         image_rows = self._our_image_rows(repository, manifest) if self._source.bridge else []
+        cases = list(zip(self._samples, self._their_answers, strict=True))
         runner = LanguageRunner(repository, manifest)
-        next_tokens, hidden = compare.NextTokens(), []
-        cases = list(zip(self._windows, self._their_hidden, strict=True))
-        for ids, theirs in track(cases, "Comparing the language model with transformers"):
-            ours, logits = runner.read(ids)
-            next_tokens.add(logits[:-1], self._model.lm_head(theirs[:-1]), ids[1:])
-            hidden.append(ours)
+        next_tokens, own, read = compare.NextTokens(), [], []
+        for (ids, cut), theirs in track(cases, "Comparing the language model with transformers"):
+            hidden, logits = runner.read(ids, None, cut)
+            next_tokens.add(logits[:-1], theirs.logits[:-1], ids[cut + 1 :])
+            own.append((hidden[cut:], theirs.hidden[cut:]))
+            read.append((hidden[:cut], theirs.hidden[:cut]) if cut else own[-1])
         found = next_tokens.measurements(exact)
-        found.append(compare.relative_error("hidden states", hidden, self._their_hidden, exact))
-        units = [[normalize(rows) for rows in side] for side in (hidden, self._their_hidden)]
-        found.append(compare.relative_error("embeddings", units[0], units[1], exact))
-        sides = {"hidden": hidden}, {"hidden": self._their_hidden}
-        found += pooled_measurements(repository, manifest, *sides, exact)
+        found.append(compare.relative_error("hidden states", *_sides(own), exact))
+        if self._spec.reads_source:
+            found.append(compare.relative_error("encoder's states", *_sides(read), exact))
+        units = [(normalize(a), normalize(b)) for a, b in read]
+        found.append(compare.relative_error("embeddings", *_sides(units), exact))
+        mine, reference_rows = ({"hidden": side} for side in _sides(read))
+        found += pooled_measurements(repository, manifest, mine, reference_rows, exact)
         if manifest.runtime != "onnxruntime":
             found.append(self._in_a_batch(runner, exact))
         if exact or manifest.runtime != "onnxruntime":
-            found.append(self._greedy_text(runner, manifest.language.context_tokens, exact))
+            found.append(self._greedy_text(runner, exact))
         if image_rows:
-            after = [runner.read(self._after_image, rows.numpy())[0] for rows in image_rows]
+            ids, cut = self._after_image
+            after = [runner.read(ids, rows.numpy(), cut)[0] for rows in image_rows]
             exact = exact and _exact_vision(manifest)
             found.append(
                 compare.relative_error(
@@ -107,60 +98,47 @@ class Gate:
             *(manifest.precisions[graph] for graph in layout.IMAGE_GRAPH_TENSORS),
         )
         if key not in self._image_rows:
-            graphs = image_graphs(repository, manifest)
-            rows: list[Tensor] = []
-            # One alone and the rest together, since batches take other kernels.
-            starts = range(1, len(self._images), layout.MAX_BATCH_IMAGES)
-            groups = [self._images[a:b] for a, b in pairwise([0, *starts, len(self._images)])]
-            for group in track(groups, "Comparing the image rows with transformers"):
-                batch = np.stack([to_pixel_values(one, manifest.vision.pixels) for one in group])
-                for graph in graphs:
-                    batch = graph(batch)
-                rows += torch.from_numpy(batch)
-            self._image_rows = {key: rows}
+            batches = through(image_graphs(repository, manifest), self._images, manifest.vision)
+            self._image_rows = {key: [rows for one in batches for rows in torch.from_numpy(one)]}
         return self._image_rows[key]
 
     def _in_a_batch(self, runner: LanguageRunner, exact: bool) -> Measurement:
         """A device has other kernels for several sequences, and for each length of attention."""
-        cases = [(n % len(self._windows), 11 + 3 * (n % 7)) for n in range(1, runner.num_slots)]
-        ours = runner.read_together([self._longest, *(self._windows[w][:n] for w, n in cases)])
-        theirs = [self._their_longest, *(self._their_hidden[w][:n] for w, n in cases)]
+        windows, count = self._windows, runner.num_slots
+        longest = [token for window in windows for token in window][: most_tokens(self._spec)]
+        short = (windows[n % len(windows)][: 11 + 3 * (n % 7)] for n in range(1, count))
+        texts = [as_sample(self._spec, ids) for ids in (longest, *short)]
+        ours = runner.read_together([one.ids for one in texts], [one.num_source for one in texts])
+        if count not in self._their_batches:
+            self._their_batches[count] = [one.hidden for one in answers(self._model, texts)]
+        theirs = self._their_batches[count]
         return compare.relative_error("hidden states in a batch", ours, theirs, exact)
 
     def _their_states(self, image_rows: list[Tensor]) -> list[Tensor]:
-        body = self._model.transformer
-        text = body.wte(torch.tensor(self._after_image))
-        batches = torch.stack([torch.cat([rows, text]) for rows in image_rows]).split(32)
-        return [one for batch in batches for one in body(inputs_embeds=batch).last_hidden_state]
+        texts = [self._after_image] * len(image_rows)
+        return [one.hidden for one in answers(self._model, texts, image_rows)]
 
-    def _greedy_text(self, runner: LanguageRunner, context_tokens: int, exact: bool) -> Measurement:
-        prompts = [ids[: min(16, context_tokens // 2)] for ids in self._windows[:2]]
-        count = min(_GREEDY_TOKENS, context_tokens // 2)
-        ours = [runner.greedy(prompt, count) for prompt in prompts]
-        theirs = [
-            self._model(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits[0, -count:]
-            for prompt, tokens in zip(prompts, ours, strict=True)
-        ]
+    def _greedy_text(self, runner: LanguageRunner, exact: bool) -> Measurement:
+        half = most_tokens(self._spec) // 2
+        prompts = [as_sample(self._spec, ids[: min(16, half)]) for ids in self._windows[:2]]
+        count = min(_GREEDY_TOKENS, half)
+        ours = [runner.greedy(ids, count, cut) for ids, cut in prompts]
+        whole = [Sample(ids + new[:-1], cut) for (ids, cut), new in zip(prompts, ours, strict=True)]
+        theirs = [one.logits[-count:] for one in answers(self._model, whole, logits=True)]
         return compare.greedy_text(ours, theirs, exact)
 
     @cached_property
-    def _model(self) -> Any:
+    def _whole_model(self) -> Any:
         say("Loading the reference in transformers")
-        return reference.language_model(self._source.language_model.checkpoint)
+        return reference.whole_model(self._source.language_model.checkpoint)
+
+    @property
+    def _model(self) -> Any:
+        return getattr(self._whole_model, "language_model", self._whole_model)
 
     @cached_property
-    def _their_hidden(self) -> list[Tensor]:
-        body = self._model.transformer
-        return [
-            body(torch.tensor([ids]), use_cache=False).last_hidden_state[0]
-            for ids in track(self._windows, "Running the reference language model")
-        ]
-
-    @cached_property
-    def _their_longest(self) -> Tensor:
-        output = self._model.transformer(torch.tensor([self._longest]), use_cache=False)
-        hidden: Tensor = output.last_hidden_state[0]
-        return hidden
+    def _their_answers(self) -> list[Answer]:
+        return answers(self._model, self._samples, logits=True)
 
     @cached_property
     def _their_states_after_images(self) -> list[Tensor]:
@@ -168,13 +146,19 @@ class Gate:
 
     @cached_property
     def _their_image_rows(self) -> list[Tensor]:
-        bridge = self._source.bridge
+        bridge, model = self._source.bridge, self._whole_model
         assert bridge
-        model = reference.blip2(bridge, self._model)
+        if model is self._model:  # A trained bridge, between two checkpoints.
+            model = reference.blip2(bridge, model)
         return [
-            reference.image_rows(model, reference.pixel_values(bridge, [image]))[0]
-            for image in track(self._images, "Running the reference vision encoder")
+            rows
+            for group in track(in_groups(self._images), "Running the reference vision encoder")
+            for rows in reference.image_rows(model, reference.pixel_values(bridge, group))
         ]
+
+
+def _sides(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
+    return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
 
 
 def _exact_vision(manifest: Manifest) -> bool:

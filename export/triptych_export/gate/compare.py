@@ -9,6 +9,8 @@ from torch import Tensor
 
 from triptych_contract.manifest import Measurement
 
+RELATIVE_ERROR = "relative L2 error"
+
 
 def relative_error(
     name: str, ours: Sequence[Tensor], theirs: Sequence[Tensor], exact: bool
@@ -21,7 +23,7 @@ def relative_error(
         [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(ours, theirs, strict=True)]
     )
     error = _number(errors.max() if exact else errors.square().mean().sqrt())
-    return Measurement(f"{name}: relative L2 error", error, "at most", 1e-4 if exact else 0.03)
+    return Measurement(f"{name}: {RELATIVE_ERROR}", error, "at most", 1e-4 if exact else 0.03)
 
 
 def classes(ours: Tensor, theirs: Tensor, exact: bool) -> list[Measurement]:

@@ -16,8 +16,8 @@ from triptych_contract.settings import Settings
 from triptych_export import samples
 from triptych_export.encoders.source import Encoder
 from triptych_export.gate import compare, running
-from triptych_export.gate.checks import MAX_TOKENS
 from triptych_export.gate.pooled import pooled_measurements
+from triptych_export.gate.texts import MAX_TOKENS
 from triptych_export.progress import say, track
 
 _QUERY_WORDS = 6

@@ -9,14 +9,20 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
-from triptych_contract.errors import TriptychError
 from triptych_export.bridge.stored import WEIGHTS, Bridge
 from triptych_export.checkpoint import Checkpoint
+from triptych_export.families import VisionTower
+from triptych_export.gate import streamed
 from triptych_export.poolers.classifier import head_task
 from triptych_export.weights import WeightFiles
 
 transformers.utils.logging.disable_progress_bar()
 
+_CLASSES = {
+    "blip-2": "Blip2ForConditionalGeneration",
+    "opt": "OPTForCausalLM",
+    "t5": "T5ForConditionalGeneration",
+}
 _VIT_TO_BLIP2 = {
     "embeddings.cls_token": "embeddings.class_embedding",
     "embeddings.position_embeddings": "embeddings.position_embedding",
@@ -46,10 +52,17 @@ def language_model(checkpoint: Checkpoint) -> Any:
                 **tied,
             )
     except Exception as error:  # transformers has no one base class for its failures.
-        raise TriptychError(
-            f"transformers cannot load {checkpoint.source} as the gate's reference ({error}); "
-            "mend the checkpoint, or export with --skip-verify"
-        ) from error
+        raise streamed.cannot_load(checkpoint, error) from error
+
+
+def whole_model(checkpoint: Checkpoint) -> Any:
+    """For a checkpoint that generates."""
+    kind = checkpoint.config()["model_type"]
+    return (
+        streamed.load(checkpoint, _CLASSES[kind])
+        if kind in _CLASSES
+        else language_model(checkpoint)
+    )
 
 
 def blip2(bridge: Bridge, language: Any, image_token_id: int = 0) -> Any:
@@ -73,8 +86,15 @@ def blip2(bridge: Bridge, language: Any, image_token_id: int = 0) -> Any:
 
 
 def pixel_values(bridge: Bridge, images: list[Image.Image]) -> torch.Tensor:
-    options = bridge.tower.checkpoint.json("preprocessor_config.json")
-    processor: Any = transformers.ViTImageProcessorPil.from_dict(options)
+    return tower_pixels(bridge.tower, images)
+
+
+def tower_pixels(tower: VisionTower, images: list[Image.Image]) -> torch.Tensor:
+    is_vit = tower.checkpoint.config()["model_type"] == "vit"
+    kind = transformers.ViTImageProcessorPil if is_vit else transformers.BlipImageProcessorPil
+    processor: Any = kind.from_dict(
+        {"size": tower.pixels.size, **tower.checkpoint.image_processor()}
+    )
     pixels: torch.Tensor = processor(images, return_tensors="pt")["pixel_values"]
     return pixels
 

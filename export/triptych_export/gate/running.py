@@ -1,22 +1,27 @@
 """The gate's own side: an export's graphs, driven as the server drives them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from triptych_backend.arrays import Floats
+from triptych_backend.media.images import to_pixel_values
 from triptych_backend.runtime import loading
 from triptych_backend.runtime.device import loading as device_loading
 from triptych_backend.runtime.device.hardware import gpu_name
-from triptych_backend.runtime.protocol import GREEDY, Decoder, Encoder, Graph, Segment
+from triptych_backend.runtime.matching import MatchingNetworks
+from triptych_backend.runtime.protocol import GREEDY, Decoder, Encoder, Graph, GridGraph, Segment
 from triptych_contract import layout
-from triptych_contract.manifest import Manifest
+from triptych_contract.manifest import Manifest, VisionSpec
 from triptych_contract.settings import Settings
 from triptych_export.engines.simulation import SimulatedEngine
+from triptych_export.progress import track
 
 _CHUNK_ROWS = 256
 _DECODED_ROWS = 8
@@ -42,7 +47,35 @@ def image_graphs(repository: Path, manifest: Manifest) -> list[Graph]:
         if _simulated(manifest)
         else loading.load_stage_graphs(repository, manifest, role, settings)
         for role in (layout.VISION_ENCODER, layout.PROJECTION)
+        if role in layout.stages(manifest)
     ]
+
+
+def in_groups(images: Sequence[Image]) -> list[list[Image]]:
+    """One alone and the rest together, since batches take other kernels."""
+    starts = range(1, len(images), layout.MAX_BATCH_IMAGES)
+    return [list(images[a:b]) for a, b in pairwise([0, *starts, len(images)])]
+
+
+def through(
+    graphs: Sequence[Graph], images: Sequence[Image], vision: VisionSpec
+) -> Iterator[Floats]:
+    for group in track(in_groups(images), "Running the exported vision encoder"):
+        batch = np.stack([to_pixel_values(one, vision.pixels) for one in group])
+        for graph in graphs:
+            batch = graph(batch)
+        yield batch
+
+
+def matching_networks(repository: Path, manifest: Manifest) -> MatchingNetworks:
+    def load(graph: str) -> GridGraph:
+        arguments = repository, manifest, graph, _settings(manifest)
+        if _simulated(manifest):
+            return device_loading.load_grid_graph(*arguments, SimulatedEngine)
+        return loading.load_grid_graph(*arguments)
+
+    assert manifest.vision
+    return MatchingNetworks(load, manifest.vision.rows_per_image)
 
 
 def encoder(repository: Path, manifest: Manifest) -> Encoder:
@@ -64,19 +97,28 @@ class LanguageRunner:
             else loading.load_decoder(repository, manifest, settings)
         )
 
-    def read(self, ids: list[int], image_rows: Floats | None = None) -> tuple[Tensor, Tensor]:
-        """Hidden states and logits, as the server would get them: in chunks, then row by row."""
+    def read(
+        self, ids: list[int], image_rows: Floats | None = None, num_source: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Hidden states and logits, as the server would get them: in chunks, then row by row.
+
+        The first `num_source` ids go to the encoder, and have no logits.
+        """
         hidden, logits = [], []
-        for segment in self._segments(0, ids, image_rows):
-            (output,) = self._decoder.run([replace(segment, num_logits=len(segment))])
+        for segment in self._segments(0, ids, image_rows, num_source):
+            count = len(segment) if segment.start or not num_source else 0
+            (output,) = self._decoder.run([replace(segment, num_logits=count)])
             hidden.append(_or_nan(output.hidden, len(segment), self._spec.width))
-            logits.append(_or_nan(output.logits, len(segment), self._spec.vocab_size))
+            logits.append(_or_nan(output.logits, count, self._spec.vocab_size))
         self._decoder.release(0)
         return torch.cat(hidden), torch.cat(logits)
 
-    def read_together(self, prompts: Sequence[list[int]]) -> list[Tensor]:
+    def read_together(
+        self, prompts: Sequence[list[int]], num_sources: Sequence[int] = ()
+    ) -> list[Tensor]:
         """Each prompt's hidden states, from steps that they all share."""
-        plans = [self._segments(slot, ids, None) for slot, ids in enumerate(prompts)]
+        cuts = num_sources or [0] * len(prompts)
+        plans = [self._segments(slot, ids, None, cuts[slot]) for slot, ids in enumerate(prompts)]
         hidden: list[list[Tensor]] = [[] for _ in prompts]
         while step := [plan.pop(0) for plan in plans if plan]:
             for segment, output in zip(step, self._decoder.run(step), strict=True):
@@ -85,9 +127,9 @@ class LanguageRunner:
             self._decoder.release(slot)
         return list(map(torch.cat, hidden))
 
-    def greedy(self, prompt: list[int], count: int) -> list[int]:
+    def greedy(self, prompt: list[int], count: int, num_source: int = 0) -> list[int]:
         tokens: list[int] = []
-        *earlier, segment = self._segments(0, prompt, None)
+        *earlier, segment = self._segments(0, prompt, None, num_source)
         for one in earlier:
             self._decoder.run([one])
         for position in range(len(prompt), len(prompt) + count):
@@ -98,10 +140,13 @@ class LanguageRunner:
         self._decoder.release(0)
         return tokens
 
-    def _segments(self, slot: int, ids: list[int], image_rows: Floats | None) -> list[Segment]:
+    def _segments(
+        self, slot: int, ids: list[int], image_rows: Floats | None, num_source: int
+    ) -> list[Segment]:
         skip = 0 if image_rows is None else len(image_rows)
-        tail = max(1, skip, skip + len(ids) - _DECODED_ROWS)
-        starts = [*range(0, tail, self._chunk), *range(tail, skip + len(ids))]
+        first = skip + num_source if num_source else 0
+        tail = max(1, skip, first, skip + len(ids) - _DECODED_ROWS)
+        starts = sorted({0, *range(first, tail, self._chunk), *range(tail, skip + len(ids))})
         return [
             Segment(
                 slot,

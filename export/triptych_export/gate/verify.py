@@ -9,10 +9,18 @@ from PIL import Image
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import Manifest, exports_in, read_manifest
 from triptych_contract.text_files import read_text
+from triptych_export.encoders.source import open_encoder
 from triptych_export.gate.checks import Gate
 from triptych_export.gate.encoder import EncoderGate
+from triptych_export.gate.matching import MatchingGate
 from triptych_export.image_files import list_images, read_image
-from triptych_export.sources import EncoderSource, open_any_source, reopen_source
+from triptych_export.sources import (
+    EncoderSource,
+    MatchingSource,
+    Source,
+    open_any_source,
+    reopen_source,
+)
 from triptych_export.staging import finish_interrupted_export
 
 _LARGEST_KEPT = (1024, 1024)
@@ -47,10 +55,16 @@ def verify(
             if source
             else reopen_source(manifest.source, repository, trust_remote_code)
         )
+        if manifest.encoder and isinstance(opened, Source):
+            # Format version 2 served OPT and T5 as encoders.
+            encoder = open_encoder(opened.checkpoint, trust_remote_code)
+            opened = EncoderSource(opened.kind, opened.location, opened.checkpoint, encoder)
         if (opened.language_spec(), opened.vision_spec()) != (manifest.language, manifest.vision):
             raise TriptychError(f"{opened.location} is not what {manifest.name} was exported from")
         if isinstance(opened, EncoderSource):
             found = EncoderGate(opened.encoder, prose)(repository, manifest)
+        elif isinstance(opened, MatchingSource):
+            found = MatchingGate(opened, prose, pictures)(repository, manifest)
         else:
             gate = Gate(opened, prose, pictures)
             found = gate.vision(repository, manifest) if manifest.vision else []

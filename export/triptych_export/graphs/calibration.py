@@ -27,9 +27,8 @@ class _Observer(fx.Interpreter):
         if isinstance(leaf, nn.Linear):
             self.sizes[target] = _root_mean_square(args[0])
         elif isinstance(leaf, OutputHead):
-            self.sizes[target] = _root_mean_square(
-                functional.layer_norm(args[0], args[0].shape[-1:])
-            )
+            plain = functional.rms_norm if type(leaf.norm) is nn.RMSNorm else functional.layer_norm
+            self.sizes[target] = _root_mean_square(plain(args[0], args[0].shape[-1:]))
         weights = {n: self.network.weight(f"{target}.{n}") for n, _ in leaf.named_parameters()}
         return torch.func.functional_call(leaf, weights, args, kwargs)
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor, fx
 
+from triptych_export.graphs.description import GraphSpec, Precision
 from triptych_export.graphs.int8 import quantise
 from triptych_export.graphs.lowering import Lowering
 from triptych_export.graphs.writer import GraphWriter
@@ -39,24 +40,34 @@ def int8_product(
 class CpuLowering(Lowering):
     opsets: ClassVar[Mapping[str, int]] = {"": 21, MICROSOFT: 1}
 
-    def product(
-        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None
-    ) -> str:
-        if self.precision.in_parts:
-            return self.product_in_parts(node, x, weight, bias)
-        if not block:
-            product = self.writer.node("MatMul", x, self.put(node, "weight", weight.T))
-            return self.writer.node("Add", product, self.put(node, "bias", bias))
-        return int8_product(self.writer, str(node.target), x, weight, bias, block)
+    def __init__(self, spec: GraphSpec, writer: GraphWriter, precision: Precision) -> None:
+        super().__init__(spec, writer, precision)
+        self.qkv_by_layer: dict[int, str] = {}
 
-    def product_in_parts(self, node: fx.Node, x: str, weight: Tensor, bias: Tensor) -> str:
+    def product(
+        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor | None, block: int | None
+    ) -> str:
+        if block:
+            return int8_product(self.writer, str(node.target), x, weight, bias, block)
+        if self.precision.in_parts:
+            product = self.product_in_parts(node, x, weight)
+        else:
+            product = self.writer.node("MatMul", x, self.put(node, "weight", weight.T))
+        if bias is None:
+            return product
+        return self.writer.node("Add", product, self.put(node, "bias", bias))
+
+    def product_in_parts(self, node: fx.Node, x: str, weight: Tensor) -> str:
         add, constant = self.writer.node, self.writer.constant
         parts, size = [], -(-weight.shape[1] // _PARTS)
         for first in range(0, weight.shape[1], size):
             some = add("Slice", x, constant(first), constant(first + size), constant(-1))
             stored = self.put(node, f"weight.{first}", weight[:, first : first + size].T)
             parts.append(add("MatMul", some, stored))
-        return add("Add", add("Sum", *parts), self.put(node, "bias", bias))
+        return add("Sum", *parts)
+
+    def rms_norm(self, x: str, scale: str, eps: float) -> str:
+        return self.writer.node("SimplifiedLayerNormalization", x, scale, epsilon=eps)
 
     def activation(self, node: fx.Node, op: ops.Activation, x: str) -> str:
         add = self.writer.node
@@ -66,12 +77,34 @@ class CpuLowering(Lowering):
             return add("FastGelu", x, domain=MICROSOFT)
         return add({"gelu": "Gelu", "relu": "Relu", "tanh": "Tanh"}[op.kind], x)
 
-    def attention(self, node: fx.Node, op: ops.Attention, q: str, k: str, v: str) -> str:
+    def attention(
+        self, node: fx.Node, op: ops.Attention, q: str, k: str, v: str, bias: str | None = None
+    ) -> str:
+        inputs = (q, k, v, "", "", bias) if bias else (q, k, v)
         return self.writer.node(
-            "MultiHeadAttention", q, k, v, domain=MICROSOFT, num_heads=op.heads, scale=op.scale
+            "MultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=op.heads, scale=op.scale
         )
 
-    def causal_attention(self, node: fx.Node, op: ops.CausalAttention, qkv: str) -> str:
+    def causal_attention(
+        self, node: fx.Node, op: ops.CausalAttention, qkv: str, bias: str | None = None
+    ) -> str:
+        self.qkv_by_layer[op.layer] = qkv
+        return self.on_the_cache(op, qkv, bias or "", "updated_cache")
+
+    def cross_attention(
+        self, node: fx.Node, op: ops.CrossAttention, q: str, mask: str, source: None
+    ) -> str:
+        """The kernel that reads a cache in place also writes, so it gets the same rows again."""
+        width = op.heads * op.head_size
+        bounds = map(self.writer.constant, (width, 3 * width, 1))
+        again = self.writer.node("Slice", self.qkv_by_layer[op.layer], *bounds)
+        return self.on_the_cache(
+            op, self.writer.node("Concat", q, again, axis=1), mask, "same_cache"
+        )
+
+    def on_the_cache(
+        self, op: ops.CausalAttention | ops.CrossAttention, qkv: str, bias: str, output: str
+    ) -> str:
         """Packed rows go onto the grid that `OnnxDecoder` describes, and come back packed."""
         writer = self.writer
         size = op.head_size + -op.head_size % 8  # The kernel takes only multiples of 8.
@@ -85,9 +118,11 @@ class CpuLowering(Lowering):
             *(writer.input(f"cache.{index}", np.float32, shape) for index in halves),
             writer.input("last_positions", np.int32, ("lines",)),
             writer.input("longest", np.int32, ()),
-            *[""] * 9,
+            *[""] * 3,
+            bias,
+            *[""] * 5,
             writer.input("new_rows", np.int32, ("lines",)),
-            more_outputs=[writer.output(f"updated_cache.{index}", shape) for index in halves],
+            more_outputs=[writer.output(f"{output}.{index}", shape) for index in halves],
             domain=MICROSOFT,
             num_heads=op.heads,
             kv_num_heads=op.heads,

@@ -10,10 +10,15 @@ from triptych_export.graphs.int8 import Int8
 from triptych_export.graphs.writer import Shape
 from triptych_export.weights import Network
 
+Inputs = dict[str, tuple[npt.DTypeLike, Shape]]
+
 
 @dataclass(frozen=True)
 class GraphSpec:
-    """`inputs` are named as in the module's `forward`; `outputs` are fp32, and in its order."""
+    """`inputs` are named as in the module's `forward`; `outputs` are fp32, and in its order.
+
+    An argument that `inputs` lacks is one that the lowering finds in the cache.
+    """
 
     name: str
     network: Network[nn.Module]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from onnx import TensorProto
 from torch import Tensor, fx, nn
 
 from triptych_contract.errors import TriptychError
@@ -16,6 +17,8 @@ from triptych_export.graphs.tracing import trace
 from triptych_export.graphs.writer import GraphWriter
 from triptych_export.progress import track
 from triptych_models import ops
+
+_ARITHMETIC: dict[object, str] = {operator.add: "Add", operator.mul: "Mul"}
 
 
 class Lowering(ABC):
@@ -39,12 +42,18 @@ class Lowering(ABC):
             nn.Embedding: self.embedding,
             nn.LayerNorm: self.layer_norm,
             nn.Linear: self.linear,
+            nn.RMSNorm: self.layer_norm,
             ops.Activation: self.activation,
             ops.Attention: self.attention,
             ops.CausalAttention: self.causal_attention,
+            ops.CrossAttention: self.cross_attention,
+            ops.Join: self.join,
             ops.LearnedRows: self.learned_rows,
             ops.OutputHead: self.output_head,
             ops.Patches: self.patches,
+            ops.RelativeBias: self.relative_bias,
+            ops.Reshape: self.reshape,
+            ops.Rows: self.rows,
         }
 
     @classmethod
@@ -56,12 +65,13 @@ class Lowering(ABC):
             for node in track(nodes, f"Writing {path.name} ({precision.label})"):
                 args: Any = fx.map_arg(node.args, values.__getitem__)
                 if node.op == "placeholder":
-                    values[node] = writer.input(str(node.target), *spec.inputs[str(node.target)])
+                    declared = spec.inputs.get(str(node.target))
+                    values[node] = declared and writer.input(str(node.target), *declared)
                 elif node.op == "call_module":
                     leaf = self.leaf(node)
                     values[node] = self.rules[type(leaf)](node, leaf, *args)
-                elif node.target is operator.add:
-                    values[node] = writer.node("Add", *map(self.wide, args))
+                elif node.target in _ARITHMETIC:
+                    values[node] = writer.node(_ARITHMETIC[node.target], *map(self.wide, args))
                 elif node.op == "output":
                     results = map(self.wide, args[0] if isinstance(args[0], tuple) else args)
                     for (name, shape), value in zip(spec.outputs.items(), [*results], strict=True):
@@ -80,7 +90,7 @@ class Lowering(ABC):
 
     @abstractmethod
     def product(
-        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None
+        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor | None, block: int | None
     ) -> str:
         """x @ weight.T + bias; with a `block`, in int8."""
 
@@ -88,10 +98,22 @@ class Lowering(ABC):
     def activation(self, node: fx.Node, op: ops.Activation, x: str) -> str: ...
 
     @abstractmethod
-    def attention(self, node: fx.Node, op: ops.Attention, q: str, k: str, v: str) -> str: ...
+    def attention(
+        self, node: fx.Node, op: ops.Attention, q: str, k: str, v: str, bias: str | None = None
+    ) -> str: ...
 
     @abstractmethod
-    def causal_attention(self, node: fx.Node, op: ops.CausalAttention, qkv: str) -> str: ...
+    def causal_attention(
+        self, node: fx.Node, op: ops.CausalAttention, qkv: str, bias: str | None = None
+    ) -> str: ...
+
+    @abstractmethod
+    def cross_attention(
+        self, node: fx.Node, op: ops.CrossAttention, q: str, mask: str, source: None
+    ) -> str: ...
+
+    @abstractmethod
+    def rms_norm(self, x: str, scale: str, eps: float) -> str: ...
 
     def leaf(self, node: fx.Node) -> nn.Module:
         return self.network.module.get_submodule(str(node.target))
@@ -112,23 +134,24 @@ class Lowering(ABC):
     def embedding(self, node: fx.Node, _: nn.Embedding, ids: str) -> str:
         return self.writer.node("Gather", self.put(node, "weight"), ids)
 
-    def layer_norm(self, node: fx.Node, norm: nn.LayerNorm, x: str) -> str:
-        scale, shift = self.read(node, "weight"), self.read(node, "bias")
+    def layer_norm(self, node: fx.Node, norm: ops.Norm, x: str) -> str:
+        affine = {name: self.read(node, name) for name, _ in norm.named_parameters()}
         readers = list(node.users)
         if self.sizes and all(
             one.op == "call_module" and isinstance(self.leaf(one), nn.Linear) for one in readers
         ):
             weights = torch.cat([self.read(one, "weight") for one in readers])
             factors = self.balanced[node] = balance(self.sizes[str(readers[0].target)], weights)
-            scale, shift = scale / factors, shift / factors
-        affine = self.put(node, "weight", scale), self.put(node, "bias", shift)
-        return self.normalise(x, norm, *affine)
+            affine = {name: tensor / factors for name, tensor in affine.items()}
+        return self.normalise(x, norm, *(self.put(node, *one) for one in affine.items()))
 
-    def normalise(self, x: str, norm: nn.LayerNorm, *affine: str) -> str:
-        eps = float(norm.eps)
+    def normalise(self, x: str, norm: ops.Norm, *affine: str) -> str:
+        eps = float(norm.eps or 0)
+        if isinstance(norm, nn.RMSNorm):
+            return self.rms_norm(self.wide(x), affine[0], eps)
         return self.writer.node("LayerNormalization", self.wide(x), *affine, epsilon=eps)
 
-    def linear(self, node: fx.Node, _: nn.Linear, x: str) -> str:
+    def linear(self, node: fx.Node, layer: nn.Linear, x: str) -> str:
         weight = self.read(node, "weight")
         block = self.block(node, weight)
         if (factors := self.balanced.get(node.all_input_nodes[0])) is not None:
@@ -137,13 +160,14 @@ class Lowering(ABC):
             factors = balance(self.sizes[str(node.target)], weight)
             x = self.writer.node("Mul", self.wide(x), self.put(node, "balance", 1 / factors))
             weight = weight * factors
-        return self.product(node, x, weight, self.read(node, "bias"), block)
+        bias = None if layer.bias is None else self.read(node, "bias")
+        return self.product(node, x, weight, bias, block)
 
     def output_head(
         self, node: fx.Node, head: ops.OutputHead, x: str, logit_rows: str
     ) -> tuple[str, str]:
         add = self.writer.node
-        affine = self.put(node, "norm.weight"), self.put(node, "norm.bias")
+        affine = [self.put(node, f"norm.{name}") for name, _ in head.norm.named_parameters()]
         hidden = self.normalise(x, head.norm, *affine)
         chosen = self.take_rows(hidden, logit_rows)
         weight = self.read(node, "vocab.weight")
@@ -156,7 +180,7 @@ class Lowering(ABC):
         # multiplies the logit and so depends on it.
         mean = weight.mean(0)
         weight = weight - mean
-        bias = weight @ self.read(node, "norm.bias")
+        bias = weight @ self.read(node, "norm.bias") if affine[1:] else torch.zeros(len(weight))
         weight *= self.read(node, "norm.weight")
         factors = torch.ones_like(mean)
         if self.sizes and block:
@@ -174,6 +198,23 @@ class Lowering(ABC):
         self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None
     ) -> str:
         return self.product(node, x, weight, bias, block)
+
+    def join(self, node: fx.Node, op: ops.Join, *parts: str) -> str:
+        return self.writer.node("Concat", *map(self.wide, parts), axis=op.axis)
+
+    def rows(self, node: fx.Node, op: ops.Rows, x: str) -> str:
+        bounds = map(self.writer.constant, (op.start, op.stop, 1))
+        return self.writer.node("Slice", self.wide(x), *bounds)
+
+    def reshape(self, node: fx.Node, op: ops.Reshape, x: str) -> str:
+        return self.writer.node("Reshape", self.wide(x), self.writer.constant(*op.shape))
+
+    def relative_bias(self, node: fx.Node, op: ops.RelativeBias, distances: str) -> str:
+        add, constant = self.writer.node, self.writer.constant
+        by_distance = self.put(node, "by_distance", self.read(node, "weight")[op.buckets].T)
+        places = add("Add", add("Cast", distances, to=TensorProto.INT64), constant(op.reach))
+        within = add("Min", add("Max", places, constant(0)), constant(2 * op.reach))
+        return add("Transpose", add("Gather", by_distance, within, axis=1), perm=[1, 0, 2, 3])
 
     def learned_rows(self, node: fx.Node, _: ops.LearnedRows, like: str) -> str:
         return self.for_each_item(self.put(node, "weight"), like)

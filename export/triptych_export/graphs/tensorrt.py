@@ -66,11 +66,13 @@ class TensorRtLowering(Lowering):
         return x
 
     def product(
-        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None
+        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor | None, block: int | None
     ) -> str:
         add = self.writer.node
         stored = matrix(self.writer, str(node.target), weight, self.dtype, bool(block))
         product = add("MatMul", self.narrow(x), stored)
+        if bias is None:
+            return self.half(product)
         return self.half(add("Add", product, self.put(node, "bias", bias.to(self.dtype))))
 
     def head_product(
@@ -90,6 +92,12 @@ class TensorRtLowering(Lowering):
         constant = self.writer.constant
         return self.writer.node("Slice", x, constant(0), count, constant(axis))
 
+    def rms_norm(self, x: str, scale: str, eps: float) -> str:
+        add = self.writer.node
+        mean_square = add("ReduceMean", add("Mul", x, x), self.writer.constant(-1))
+        size = add("Sqrt", add("Add", mean_square, self.writer.scalar(eps)))
+        return add("Mul", add("Div", x, size), scale)
+
     def activation(self, node: fx.Node, op: ops.Activation, x: str) -> str:
         add, scalar, x = self.writer.node, self.writer.scalar, self.wide(x)
         if op.kind == "silu":
@@ -103,13 +111,35 @@ class TensorRtLowering(Lowering):
             return add({"relu": "Relu", "tanh": "Tanh"}[op.kind], x)
         return add("Mul", add("Mul", x, scalar(0.5)), add("Add", step, scalar(1)))
 
-    def attention(self, node: fx.Node, op: ops.Attention, q: str, k: str, v: str) -> str:
+    def attention(
+        self, node: fx.Node, op: ops.Attention, q: str, k: str, v: str, bias: str | None = None
+    ) -> str:
         add, split = self.writer.node, self.writer.constant(0, 0, op.heads, -1)
         q, k, v = (self.by_head(add("Reshape", self.narrow(x), split)) for x in (q, k, v))
-        weights = self.narrow(add("Softmax", self.scores(q, k, op.scale), axis=-1))
-        return self.join_heads(add("MatMul", weights, v))
+        return self.join_heads(add("MatMul", self.softmax(self.scores(q, k, op.scale), bias), v))
 
-    def causal_attention(self, node: fx.Node, op: ops.CausalAttention, qkv: str) -> str:
+    def cross_attention(
+        self, node: fx.Node, op: ops.CrossAttention, q: str, mask: str, source: None
+    ) -> str:
+        add = self.writer.node
+        q = self.by_head(add("Reshape", self.narrow(q), self.writer.constant(0, 0, op.heads, -1)))
+        k, v = self.cached(op, add("Shape", mask, start=3))
+        return self.join_heads(add("MatMul", self.softmax(self.scores(q, k, op.scale), mask), v))
+
+    def cached(self, op: ops.CausalAttention | ops.CrossAttention, past: str) -> list[str]:
+        """The first rows of a layer's keys, and of its values."""
+        shape = ("lines", op.heads, "capacity", op.head_size)
+        names = (f"cache.{index}" for index in (2 * op.layer, 2 * op.layer + 1))
+        inputs = (self.writer.input(name, self.cache_type, shape) for name in names)
+        return [self.half(self.first(whole, past, axis=2)) for whole in inputs]
+
+    def softmax(self, scores: str, bias: str | None) -> str:
+        add = self.writer.node
+        return self.narrow(add("Softmax", add("Add", scores, bias) if bias else scores, axis=-1))
+
+    def causal_attention(
+        self, node: fx.Node, op: ops.CausalAttention, qkv: str, bias: str | None = None
+    ) -> str:
         """Cached and new rows share one softmax, and are never copied into one tensor."""
         writer, add, constant = self.writer, self.writer.node, self.writer.constant
         parts = add("Reshape", self.narrow(qkv), constant(0, 0, 3, op.heads, op.head_size))
@@ -123,16 +153,12 @@ class TensorRtLowering(Lowering):
         past_mask = writer.input("past_mask", np.float32, ("lines", "past"))
         new_mask = writer.input("new_mask", np.float32, ("columns", "columns"))
         past = add("Shape", past_mask, start=1)
-        shape = ("lines", op.heads, "capacity", op.head_size)
-        old_k, old_v = (
-            self.half(self.first(writer.input(f"cache.{index}", self.cache_type, shape), past, 2))
-            for index in (2 * op.layer, 2 * op.layer + 1)
-        )
+        old_k, old_v = self.cached(op, past)
         old = add(
             "Add", self.scores(q, old_k, op.scale), add("Unsqueeze", past_mask, constant(1, 2))
         )
         new = add("Add", self.scores(q, k, op.scale), new_mask)
-        weights = self.narrow(add("Softmax", add("Concat", old, new, axis=3), axis=-1))
+        weights = self.softmax(add("Concat", old, new, axis=3), bias)
         end = add("Add", past, add("Shape", new_mask, start=1))
         from_old = add("MatMul", self.first(weights, past, axis=3), old_v)
         from_new = add("MatMul", add("Slice", weights, past, end, constant(3)), v)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -9,62 +10,81 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
 
-from triptych_export.bridge.stored import save_bridge
-from triptych_export.checkpoint import open_checkpoint
 from triptych_export.progress import track
-from triptych_models import gpt2, vit
-from triptych_models.qformer import Projection, QFormer, QFormerConfig
+from triptych_models import gpt2, opt, qformer, vit
 from triptych_models.weight_map import WeightMap
 
-VIT_G = vit.VitConfig(224, 14, 1408, 39, 16, 6144, layer_norm_eps=1e-6)
-# OPT-2.7B's sizes and work, in GPT-2's layout.
+VIT_G = vit.VIT_G
 OPT_2_7B = gpt2.Gpt2Config(50304, 2048, 2560, 32, 32, activation_function="relu")
-_TENSORS_PER_SHARD = 48
+_TENSORS_PER_SHARD = 96
 _END = "<|endoftext|>"
 
 
 def save_language_model(folder: Path, config: gpt2.Gpt2Config) -> Path:
     with torch.device("meta"):
         module = gpt2.Gpt2(config)
-    _save_weights(folder, module, gpt2.weight_map(config, ["transformer."]))
-    end = config.vocab_size - 1
-    ids = {"bos_token_id": end, "eos_token_id": end}
-    _save_json(folder / "config.json", {"model_type": "gpt2", **dataclasses.asdict(config), **ids})
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    _save_weights(folder, [(module, gpt2.weight_map(config, ["transformer."]))])
+    values = {"model_type": "gpt2", **dataclasses.asdict(config), **_save_tokenizer(folder, config)}
+    _save_json(folder / "config.json", values)
+    return folder
+
+
+def save_blip2(
+    folder: Path, tower: vit.VitConfig, queries: qformer.QFormerConfig, language: gpt2.Gpt2Config
+) -> Path:
+    """In blip2-opt-2.7b's layout. Returns the checkpoint, which is a SOURCE."""
+    folder = folder / "blip2"
+    with torch.device("meta"):
+        networks = [
+            (vit.Vit(tower), vit.blip2_weight_map(tower)),
+            (qformer.QFormer(queries), qformer.weight_map(queries)),
+            (qformer.Projection(queries, language.n_embd), qformer.PROJECTION_WEIGHTS),
+            (gpt2.Gpt2(language), opt.weight_map(language, []).under("language_model.")),
+        ]
+    _save_weights(folder, networks)
+    text = {
+        "model_type": "opt",
+        "vocab_size": language.vocab_size,
+        "max_position_embeddings": language.n_positions,
+        "hidden_size": language.n_embd,
+        "num_hidden_layers": language.n_layer,
+        "num_attention_heads": language.n_head,
+        "ffn_dim": language.n_inner or 4 * language.n_embd,
+        "activation_function": language.activation_function,
+    }
+    values = {
+        "model_type": "blip-2",
+        "architectures": ["Blip2ForConditionalGeneration"],
+        "num_query_tokens": queries.num_query_tokens,
+        "image_token_index": language.vocab_size - 2,
+        "vision_config": dataclasses.asdict(tower),
+        "qformer_config": dataclasses.asdict(queries),
+        "text_config": text | _save_tokenizer(folder, language),
+    }
+    _save_json(folder / "config.json", values)
+    size = {"height": tower.image_size, "width": tower.image_size}
+    _save_json(folder / "preprocessor_config.json", {"size": size})
+    return folder
+
+
+def _save_tokenizer(folder: Path, config: gpt2.Gpt2Config) -> dict[str, int]:
+    """Gives the config's entries for its special tokens."""
+    end, letters = config.vocab_size - 1, sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens = [*letters, *(f"w{index}" for index in range(end - len(letters))), _END]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
+    return {"bos_token_id": end, "eos_token_id": end}
 
 
-def save_blip2(
-    folder: Path, tower: vit.VitConfig, queries: QFormerConfig, language: gpt2.Gpt2Config
-) -> Path:
-    """Returns the bridge, which is a SOURCE."""
-    with torch.device("meta"):
-        module = vit.Vit(tower)
-    _save_weights(folder / "vit", module, vit.weight_map(tower, []))
-    _save_json(folder / "vit/config.json", {"model_type": "vit", **dataclasses.asdict(tower)})
-    size = {"height": tower.image_size, "width": tower.image_size}
-    _save_json(folder / "vit/preprocessor_config.json", {"size": size})
-    save_language_model(folder / "language", language)
-    trained = QFormer(queries), Projection(queries, language.n_embd)
-    nn.init.normal_(trained[0].queries.weight)
-    frozen = open_checkpoint(str(folder / "vit")), open_checkpoint(str(folder / "language"))
-    (folder / "bridge").mkdir()
-    save_bridge(folder / "bridge", trained, frozen, {})
-    return folder / "bridge"
-
-
-def _save_weights(folder: Path, module: nn.Module, weight_map: WeightMap) -> None:
+def _save_weights(folder: Path, networks: Sequence[tuple[nn.Module, WeightMap]]) -> None:
     folder.mkdir(parents=True)
     torch.manual_seed(0)
-    shapes = {
-        stored.key: module.get_parameter(name).shape[:: -1 if stored.transposed else 1]
-        for name, stored in weight_map.parameters.items()
-    }
+    shapes: dict[str, tuple[int, ...]] = {}
+    for module, weight_map in networks:
+        for name, stored in weight_map.parameters.items():
+            shapes |= stored.shapes(module.get_parameter(name).shape)
     keys, places = list(shapes), {}
     for first in track(range(0, len(keys), _TENSORS_PER_SHARD), "Drawing random weights"):
         shard = {}

@@ -16,6 +16,9 @@ _DESCRIPTIONS = {
     "running_sequences": "Sequences that hold a cache slot",
     "waiting_sequences": "Sequences waiting for cache room",
     "reserved_cache_tokens": "Cache room promised to the running sequences",
+    "image_cache_hits_total": "Images that did not need encoding again",
+    "image_cache_misses_total": "Images that were encoded",
+    "image_cache_bytes": "What the image cache holds",
 }
 
 

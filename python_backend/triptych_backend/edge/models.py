@@ -27,6 +27,8 @@ from triptych_contract.tensors import CANCEL_TICKET
 class BatchStage(Protocol):
     def run(self, requests: Sequence[Tensors]) -> list[Tensors | RequestError]: ...
 
+    def metrics(self) -> dict[str, int]: ...
+
 
 class QueueStage(Protocol):
     @property
@@ -64,6 +66,10 @@ class _AnswersAtOnce(_Model):
 
     def start(self, context: Context) -> None:
         self.stage = self.build(context)
+        self.publisher = MetricsPublisher(context.manifest.name + self.role, self.stage.metrics)
+
+    def finalize(self) -> None:
+        self.publisher.close()
 
     def execute(self, requests: list[Any]) -> list[Any]:
         try:
@@ -147,6 +153,15 @@ class Encoder(_AnswersLater):
         from triptych_backend.stages.encoder import EncoderStage
 
         return EncoderStage(context)
+
+
+class Matcher(_AnswersLater):
+    role = layout.ENCODE
+
+    def build(self, context: Context) -> QueueStage:
+        from triptych_backend.stages.matching import MatchingStage
+
+        return MatchingStage(context)
 
 
 class Preprocess(_AnswersLater):

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from triptych_backend.engine.job import Job
 from triptych_backend.engine.scheduler import Entry, Scheduler
-from triptych_backend.runtime.protocol import Decoder, DeviceLost, Segment, SegmentOutput
+from triptych_backend.runtime.protocol import Decoder, DeviceLost, SegmentOutput
 from triptych_contract.errors import Cancelled, InternalError, RequestError
 from triptych_contract.settings import Settings
 
@@ -20,9 +20,9 @@ JobEntry = Entry[Job[Any]]
 class Engine:
     """Not thread-safe: `EngineThread` owns it."""
 
-    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+    def __init__(self, decoder: Decoder, settings: Settings, whole_prompts: bool = False) -> None:
         self.decoder = decoder
-        self.scheduler: Scheduler[Job[Any]] = Scheduler(settings)
+        self.scheduler: Scheduler[Job[Any]] = Scheduler(settings, whole_prompts)
         self.num_steps = 0
         self.num_rows = 0
 
@@ -31,7 +31,8 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def add(self, job: Job[Any]) -> None:
-        self.scheduler.add(Entry(job, len(job.prompt), len(job.prompt) + job.max_new_tokens))
+        longest = len(job.prompt) + job.max_new_tokens
+        self.scheduler.add(Entry(job, len(job.prompt), job.num_slots * longest, job.num_slots))
 
     def step(self) -> None:
         self._drop_cancelled(self._due_for_a_poll())
@@ -40,33 +41,35 @@ class Engine:
         if not (plan := self.scheduler.plan()):
             return
         self.num_steps += 1
-        self.num_rows += sum(plan.values())
         try:
-            outputs = self.decoder.run([self._segment(*item) for item in plan.items()])
+            shares = [
+                entry.owner.segments(entry.slots, entry.num_cached, entry.num_cached + count)
+                for entry, count in plan.items()
+            ]
+            outputs = self.decoder.run(list(chain.from_iterable(shares)))
         except Exception as error:
             _log.exception("a step failed")
             failure = InternalError(f"the language model failed: {error}")
             for entry in plan:
                 self._end(entry, error if isinstance(error, DeviceLost) else failure)
             return
-        for (entry, count), output in zip(plan.items(), outputs, strict=True):
-            self._record(entry, count, output)
+        first = 0
+        for (entry, count), share in zip(plan.items(), shares, strict=True):
+            self._record(entry, count, outputs[first : (first := first + len(share))])
 
     def fail_all(self, error: RequestError) -> None:
         for entry in [*self.scheduler.running, *self.scheduler.waiting]:
             self._end(entry, error)
 
-    def _segment(self, entry: JobEntry, count: int) -> Segment:
-        assert entry.slot is not None
-        return entry.owner.segment(entry.slot, entry.num_cached, entry.num_cached + count)
-
-    def _record(self, entry: JobEntry, count: int, output: SegmentOutput) -> None:
+    def _record(self, entry: JobEntry, count: int, outputs: list[SegmentOutput]) -> None:
         entry.num_cached += count
-        if not output.finite:
-            self._end(entry, InternalError("the language model gave NaN or infinity"))
-            return
+        self.num_rows += count * len(outputs)
+        for output in outputs:
+            if not output.finite:
+                self._end(entry, InternalError("the language model gave NaN or infinity"))
+                return
         try:
-            done = entry.owner.advance(entry.num_cached, output)
+            done = entry.owner.advance(entry.num_cached, outputs)
         except Exception as error:
             _log.exception("a request failed")
             self._end(entry, InternalError(repr(error)))
@@ -80,7 +83,7 @@ class Engine:
         Waiting ones hold no cache room. They are asked a few at a time, and again on admission.
         """
         turn = self.num_steps % 2
-        due = [e for e in self.scheduler.running if e.slot is not None and e.slot % 2 == turn]
+        due = [e for e in self.scheduler.running if e.slots[0] % 2 == turn]
         if waiting := self.scheduler.waiting:
             rounds = -(-len(waiting) // _WAITING_POLLS_PER_STEP)
             due += islice(waiting, self.num_steps % rounds, None, rounds)
@@ -95,8 +98,8 @@ class Engine:
         self.scheduler.remove(entry)
         if error:
             entry.owner.listener.fail(error)
-        if entry.slot is not None:
+        for slot in entry.slots:
             try:
-                self.decoder.release(entry.slot)
+                self.decoder.release(slot)
             except Exception:  # The other requests must still be ended; the next step reports it.
                 _log.exception("a cache slot could not be released")

@@ -1,14 +1,16 @@
 """A job that writes text."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
+from triptych_backend.arrays import Floats
 from triptych_backend.engine.job import Job, Listener, Prompt
 from triptych_backend.engine.sampling import Sampler, Sampling, TokenScore, score
 from triptych_backend.engine.text import Detokenizer, StopScanner
-from triptych_backend.runtime.protocol import Segment, SegmentOutput
+from triptych_backend.runtime.protocol import Pick, Segment, SegmentOutput
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class GenerationOptions:
     logprobs: bool = False
     prompt_logprobs: bool = False
     top_logprobs: int = 0
+    num_beams: int = 1
+    length_penalty: float = 1.0
 
 
 @dataclass(slots=True)
@@ -51,6 +55,54 @@ class Piece:
         )
 
 
+class Writer:
+    """One continuation of a prompt: how to choose its next token, and what it has not yet sent."""
+
+    def __init__(self, prompt: Prompt, options: GenerationOptions, tokenizer: Tokenizer) -> None:
+        self._options = options
+        # As in transformers, a decoder is not penalised for repeating its source.
+        read = prompt.ids if prompt.start_id is None else [prompt.start_id]
+        self._sampler = Sampler(options.sampling, read)
+        self._detokenizer = Detokenizer(tokenizer)
+        self._stops = StopScanner(options.stop_words)
+        self.piece = Piece()
+
+    def fork(self) -> "Writer":
+        other = copy(self)
+        other._sampler, other.piece = self._sampler.fork(), Piece.join([self.piece])
+        other._detokenizer, other._stops = copy(self._detokenizer), copy(self._stops)
+        return other
+
+    def next_pick(self) -> Pick:
+        may_stop = self.piece.num_output_tokens >= self._options.min_tokens
+        return self._sampler.next_pick(() if may_stop else self._options.eos_ids)
+
+    def take(self) -> Piece:
+        piece, self.piece = self.piece, Piece(num_output_tokens=self.piece.num_output_tokens)
+        return piece
+
+    def write(self, token: int, logits: Floats | None) -> None:
+        """`logits` ends with the row that the token was chosen from."""
+        options, piece = self._options, self.piece
+        piece.num_output_tokens += 1
+        self._sampler.record(token)
+        piece.token_ids.append(token)
+        if options.logprobs:
+            assert logits is not None
+            piece.scores.append(score(logits[-1], token, options.top_logprobs))
+
+        ended = token in options.eos_ids
+        last = ended or piece.num_output_tokens == options.max_tokens
+        if options.stop_words:
+            text = "" if ended else self._detokenizer.add(token)
+            if last:
+                text += self._detokenizer.flush()
+            text, stopped = self._stops.add(text, piece.num_output_tokens > options.min_tokens)
+            piece.text += text + (self._stops.flush() if last else "")
+            ended |= stopped
+        piece.finish_reason = "stop" if ended else "length" if last else ""
+
+
 class GenerationJob(Job[Piece]):
     def __init__(
         self,
@@ -61,59 +113,43 @@ class GenerationJob(Job[Piece]):
     ) -> None:
         super().__init__(prompt, options.max_tokens, listener)
         self._options = options
-        self._num_prompt = len(prompt)
-        self._sampler = Sampler(options.sampling, prompt.ids)
-        self._detokenizer = Detokenizer(tokenizer)
-        self._stops = StopScanner(options.stop_words)
-        self._piece = Piece()
+        self._num_prompt = prompt.num_image_rows + len(self.ids)
+        self._writer = Writer(prompt, options, tokenizer)
 
     def segment(self, slot: int, start: int, end: int) -> Segment:
         segment, options = super().segment(slot, start, end), self._options
         if options.prompt_logprobs and start < self._num_prompt:
             segment.num_logits = max(0, end - max(start, self.prompt.num_image_rows))
         if end >= self._num_prompt and options.max_tokens:
-            may_stop = end - self._num_prompt >= options.min_tokens
-            segment.pick = self._sampler.next_pick(() if may_stop else options.eos_ids)
+            segment.pick = self._writer.next_pick()
             segment.continues = end - self._num_prompt + 1 < options.max_tokens
             if options.logprobs:
                 segment.num_logits = segment.num_logits or 1
         return segment
 
-    def advance(self, end: int, output: SegmentOutput) -> bool:
-        options, piece = self._options, self._piece
-        if output.logits is not None:
-            for position, logits in enumerate(output.logits, end - len(output.logits)):
-                if position + 1 < self._num_prompt:
-                    following = self.ids[position + 1 - self.prompt.num_image_rows]
-                    piece.prompt_scores.append(score(logits, following, options.top_logprobs))
+    def advance(self, end: int, outputs: Sequence[SegmentOutput]) -> bool:
+        if outputs[0].logits is not None:
+            self._score_prompt(end, outputs[0].logits)
         if end < self._num_prompt:
             return False
-        piece.finish_reason = self._write(output) if options.max_tokens else "length"
-        if piece.finish_reason or options.stream:
-            self._piece = Piece()
-            self.listener.put(piece)
-        return bool(piece.finish_reason)
+        if self._options.max_tokens:
+            self._extend(outputs)
+        else:
+            self._writer.piece.finish_reason = "length"
+        done = bool(self._writer.piece.finish_reason)
+        if done or (self._options.stream and self.num_slots == 1):
+            self.listener.put(self._writer.take())
+        return done
 
-    def _write(self, output: SegmentOutput) -> str:
-        """Add one token to the piece, and return the reason to finish, if there is one."""
-        options, piece, token = self._options, self._piece, output.token
-        assert token is not None
-        piece.num_output_tokens = len(self.ids) - len(self.prompt.ids) + 1
-        may_stop = piece.num_output_tokens > options.min_tokens
-        self._sampler.record(token)
-        self.ids.append(token)
-        piece.token_ids.append(token)
-        if options.logprobs:
-            assert output.logits is not None
-            piece.scores.append(score(output.logits[-1], token, options.top_logprobs))
+    def _extend(self, outputs: Sequence[SegmentOutput]) -> None:
+        (output,) = outputs
+        assert output.token is not None
+        self.ids.append(output.token)
+        self._writer.write(output.token, output.logits)
 
-        ended = token in options.eos_ids
-        last = ended or piece.num_output_tokens == options.max_tokens
-        if not options.stop_words:
-            return "stop" if ended else "length" if last else ""
-        text = "" if ended else self._detokenizer.add(token)
-        if last:
-            text += self._detokenizer.flush()
-        text, stopped = self._stops.add(text, may_stop)
-        piece.text += text + (self._stops.flush() if last else "")
-        return "stop" if ended or stopped else "length" if last else ""
+    def _score_prompt(self, end: int, rows: Floats) -> None:
+        for position, logits in enumerate(rows, end - len(rows)):
+            if position + 1 < self._num_prompt:
+                following = self.ids[position + 1 - self.prompt.num_image_rows]
+                found = score(logits, following, self._options.top_logprobs)
+                self._writer.piece.prompt_scores.append(found)

@@ -1,6 +1,7 @@
 """One sequence's part in the engine's steps."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -25,10 +26,14 @@ class Listener(Protocol[Result]):
 
 @dataclass(frozen=True)
 class Prompt:
-    """The model reads `image_rows` [rows, width], then `ids`."""
+    """The model reads `image_rows` [rows, width], then `ids`.
+
+    With a `start_id` those are an encoder's source, and the decoder begins with that token.
+    """
 
     ids: list[int]
     image_rows: Floats | None = None
+    start_id: int | None = None
 
     @property
     def num_image_rows(self) -> int:
@@ -39,11 +44,16 @@ class Prompt:
 
 
 class Job(ABC, Generic[Result]):
+    num_slots = 1
+
     def __init__(self, prompt: Prompt, max_new_tokens: int, listener: Listener[Result]) -> None:
         self.prompt = prompt
         self.max_new_tokens = max_new_tokens
         self.listener = listener
-        self.ids = list(prompt.ids)
+        self.ids = [*prompt.ids] if prompt.start_id is None else [*prompt.ids, prompt.start_id]
+
+    def segments(self, slots: Sequence[int], start: int, end: int) -> list[Segment]:
+        return [self.segment(slots[0], start, end)]
 
     def segment(self, slot: int, start: int, end: int) -> Segment:
         """These rows. A subclass adds what it wants back from them."""
@@ -53,8 +63,8 @@ class Job(ABC, Generic[Result]):
         return Segment(slot, start, self.ids[: max(0, end - skip)], rows[start:end])
 
     @abstractmethod
-    def advance(self, end: int, output: SegmentOutput) -> bool:
-        """Take the output of the rows up to `end`. True when the job has given its last result."""
+    def advance(self, end: int, outputs: Sequence[SegmentOutput]) -> bool:
+        """Take the segments' outputs, up to row `end`. True once the last result has been given."""
 
 
 class HiddenStateJob(Job[Floats]):
@@ -69,7 +79,8 @@ class HiddenStateJob(Job[Floats]):
         segment.keep_hidden = True
         return segment
 
-    def advance(self, end: int, output: SegmentOutput) -> bool:
+    def advance(self, end: int, outputs: Sequence[SegmentOutput]) -> bool:
+        (output,) = outputs
         assert output.hidden is not None
         self._chunks.append(output.hidden)
         if done := end == len(self.prompt):

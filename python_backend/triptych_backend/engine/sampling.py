@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,12 +34,22 @@ class TokenScore:
     top_logprobs: list[float]
 
 
-def score(logits: Floats, token_id: int, num_top: int) -> TokenScore:
-    logprobs = logits - logits.max()
+def log_softmax(logits: Floats) -> Floats:
+    logprobs: Floats = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
-    top = np.argpartition(logprobs, -num_top)[-num_top:] if num_top else np.empty(0, np.int64)
-    top = top[np.lexsort((top, -logprobs[top]))]
-    return TokenScore(token_id, float(logprobs[token_id]), top.tolist(), logprobs[top].tolist())
+    return logprobs
+
+
+def likeliest(logprobs: Floats, count: int) -> list[int]:
+    """Best first, and of equals the lowest id."""
+    top = np.argpartition(logprobs, -count)[-count:] if count else np.empty(0, np.int64)
+    ids: list[int] = top[np.lexsort((top, -logprobs[top]))].tolist()
+    return ids
+
+
+def score(logits: Floats, token_id: int, num_top: int) -> TokenScore:
+    top = likeliest(logprobs := log_softmax(logits), num_top)
+    return TokenScore(token_id, float(logprobs[token_id]), top, logprobs[top].tolist())
 
 
 class Sampler:
@@ -70,6 +81,12 @@ class Sampler:
             list(self._repeated or ()),
             lowered | dict.fromkeys(banned, math.inf),
         )
+
+    def fork(self) -> "Sampler":
+        """For a search, which draws nothing."""
+        other = copy(self)
+        other._repeated, other._counts = copy(self._repeated), copy(self._counts)
+        return other
 
     def record(self, token: int) -> None:
         if self._repeated is not None:

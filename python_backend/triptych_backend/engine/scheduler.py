@@ -7,7 +7,7 @@ admitted, so it can always finish and nothing is ever preempted.
 
 import heapq
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from triptych_contract.settings import Settings
@@ -17,11 +17,14 @@ Owner = TypeVar("Owner")
 
 @dataclass(eq=False)
 class Entry(Generic[Owner]):
+    """A beam search is one entry with a slot for each beam, which all advance together."""
+
     owner: Owner
     num_prompt: int
     num_reserved: int
+    num_slots: int = 1
     num_cached: int = 0
-    slot: int | None = None
+    slots: list[int] = field(default_factory=list)
 
     @property
     def num_prompt_left(self) -> int:
@@ -29,8 +32,10 @@ class Entry(Generic[Owner]):
 
 
 class Scheduler(Generic[Owner]):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, whole_prompts: bool = False) -> None:
+        """`whole_prompts` is for an encoder, which cannot read one in chunks."""
         self.settings = settings
+        self._whole_prompts = whole_prompts
         self.waiting: deque[Entry[Owner]] = deque()
         self.running: list[Entry[Owner]] = []
         self.num_reserved = 0
@@ -40,16 +45,18 @@ class Scheduler(Generic[Owner]):
     def add(self, entry: Entry[Owner]) -> None:
         if entry.num_reserved > self.settings.cache_tokens:
             raise ValueError(f"{entry.num_reserved} tokens can never fit in the cache")
+        if entry.num_slots > self.settings.max_batch_sequences:
+            raise ValueError(f"{entry.num_slots} sequences can never fit in a step")
         self.waiting.append(entry)
 
     def admit(self) -> Entry[Owner] | None:
         """Start the longest-waiting sequence if it has room. None overtakes it, so none starves."""
-        if not self.waiting or not self._free_slots:
+        if not self.waiting or len(self._free_slots) < self.waiting[0].num_slots:
             return None
         if self.num_reserved + self.waiting[0].num_reserved > self.settings.cache_tokens:
             return None
         entry = self.waiting.popleft()
-        entry.slot = heapq.heappop(self._free_slots)
+        entry.slots = [heapq.heappop(self._free_slots) for _ in range(entry.num_slots)]
         self.num_reserved += entry.num_reserved
         self.running.append(entry)
         return entry
@@ -63,6 +70,12 @@ class Scheduler(Generic[Owner]):
         budget = self.settings.max_batch_tokens
         if rows:
             budget = min(budget, self.settings.max_mixed_prefill_tokens)
+        if self._whole_prompts:
+            for entry in prompts:
+                if entry is prompts[0] or entry.num_prompt <= budget:
+                    rows[entry] = entry.num_prompt
+                    budget -= entry.num_prompt
+            return rows
         # The oldest prompt is sure of half. The rest goes to those that are closest to done.
         oldest = prompts[0]
         rows[oldest] = min(oldest.num_prompt_left, (budget + 1) // 2)
@@ -74,9 +87,10 @@ class Scheduler(Generic[Owner]):
         return rows
 
     def remove(self, entry: Entry[Owner]) -> None:
-        if entry.slot is None:
+        if not entry.slots:
             self.waiting.remove(entry)
             return
         self.running.remove(entry)
-        heapq.heappush(self._free_slots, entry.slot)
+        for slot in entry.slots:
+            heapq.heappush(self._free_slots, slot)
         self.num_reserved -= entry.num_reserved

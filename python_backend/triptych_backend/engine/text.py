@@ -16,7 +16,7 @@ class Detokenizer:
         self._num_sent_chars = 0
 
     def add(self, *token_ids: int) -> str:
-        self._window += token_ids
+        self._window = [*self._window, *token_ids]  # Not in place: a copy goes its own way.
         text: str = self._tokenizer.decode(self._window)
         # A replacement mark at the end may be a character whose other bytes are still to come.
         whole = text.removesuffix("\ufffd")

@@ -10,7 +10,7 @@ from triptych_contract.manifest import LanguageSpec
 
 # Touching fresh pages costs milliseconds a request, so a slot that held no more than this keeps
 # its pages for the next one.
-_KEPT_TOKENS = 128
+_KEPT_BYTES = 9 * 2**20
 
 
 class KvCache:
@@ -28,9 +28,13 @@ class KvCache:
             self._memory.madvise(mmap.MADV_NOHUGEPAGE)
         self.tensors = np.frombuffer(self._memory, np.float32).reshape(shape)
         self.lengths = [0] * slots
+        self._kept_tokens = _KEPT_BYTES // self.tensors[:, 0, :, 0].nbytes
+
+    def copy(self, source: int, target: int, rows: slice) -> None:
+        self.tensors[:, target, :, rows] = self.tensors[:, source, :, rows]
 
     def release(self, slot: int) -> None:
-        if self.lengths[slot] > _KEPT_TOKENS:
+        if self.lengths[slot] > self._kept_tokens:
             tensor_bytes, slot_bytes = self.tensors.strides[:2]
             for index in range(len(self.tensors)):
                 start = index * tensor_bytes + slot * slot_bytes

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from triptych_backend.runtime.onnx_decoder import OnnxDecoder
 from triptych_backend.runtime.onnx_encoder import OnnxEncoder
-from triptych_backend.runtime.onnx_graph import OnnxGraph
-from triptych_backend.runtime.protocol import Decoder, Encoder, Graph
+from triptych_backend.runtime.onnx_graph import OnnxGraph, OnnxGridGraph
+from triptych_backend.runtime.onnx_source import OnnxSourceDecoder
+from triptych_backend.runtime.protocol import Decoder, Encoder, Graph, GridGraph
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import RUNTIMES, Manifest
@@ -21,11 +22,24 @@ def load_decoder(repository: Path, manifest: Manifest, settings: Settings) -> De
 
         return loading.load_decoder(repository, manifest, settings)
     path = layout.graph_path(repository, manifest.name, "language_model")
+    if manifest.language.reads_source:
+        encoder = load_grid_graph(repository, manifest, "source_encoder", settings)
+        return OnnxSourceDecoder(path, encoder, manifest.language, settings)
     return OnnxDecoder(path, manifest.language, settings)
 
 
+def load_grid_graph(
+    repository: Path, manifest: Manifest, graph: str, settings: Settings
+) -> GridGraph:
+    if _on_device(manifest, graph):
+        from triptych_backend.runtime.device import loading
+
+        return loading.load_grid_graph(repository, manifest, graph, settings)
+    return OnnxGridGraph(layout.graph_path(repository, manifest.name, graph), settings.threads)
+
+
 def load_stage_graphs(repository: Path, manifest: Manifest, role: str, settings: Settings) -> Graph:
-    graphs = layout.graphs_in(role)
+    graphs = layout.graphs_in(manifest, role)
     if _on_device(manifest, graphs[0]):
         from triptych_backend.runtime.device import loading
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from triptych_backend.arrays import Floats
+from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.runtime.kv_cache import KvCache
 from triptych_backend.runtime.onnx_graph import open_session
 from triptych_backend.runtime.picking import pick_token
@@ -44,6 +44,8 @@ def _cells(run: Sequence[Segment]) -> int:
 
 
 class OnnxDecoder:
+    _cache_outputs: tuple[str, ...] = ("updated_cache",)
+
     def __init__(self, path: Path, spec: LanguageSpec, settings: Settings) -> None:
         self._session = open_session(path, settings.threads)
         self._table = np.asarray(np.load(path.with_name(TOKEN_EMBEDDINGS_FILE), mmap_mode="r"))
@@ -59,6 +61,9 @@ class OnnxDecoder:
         self._cache.release(slot)
 
     def run(self, segments: Sequence[Segment]) -> list[SegmentOutput]:
+        for one in segments:
+            if one.fork:
+                self._cache.copy(one.fork[0], one.slot, slice(one.fork[1], one.start))
         decoding = all(len(segment) == 1 for segment in segments)
         by_slot: dict[int, SegmentOutput] = {}
         for run in [list(segments)] if decoding else group_into_runs(segments):
@@ -83,7 +88,7 @@ class OnnxDecoder:
         new_rows, last_positions = np.zeros((2, lines), np.int32)
         new_rows[line] = counts
         last_positions[line] = starts + counts - 1
-        feeds = {
+        feeds: Tensors = {
             "embeds": np.concatenate([self._embeds(segment) for segment in run]),
             "positions": starts.repeat(counts) + row_columns,
             "logit_rows": rows[row_columns >= (counts - wanted).repeat(counts)],
@@ -93,6 +98,7 @@ class OnnxDecoder:
             "last_positions": last_positions,
             "longest": np.array(last_positions.max() + 1, np.int32),
         }
+        feeds = self._completed(feeds, first_slot)
         hidden = np.empty_like(feeds["embeds"])
         logits = np.empty((logit_ends[-1], len(self._table)), np.float32)
 
@@ -105,11 +111,14 @@ class OnnxDecoder:
             self._cache.lengths[segment.slot] = segment.start + len(segment)
         self._session.run_with_iobinding(binding)
         return [
-            _output(segment, hidden[row_end - len(segment) : row_end], logits[:logit_end])
+            segment_output(segment, hidden[row_end - len(segment) : row_end], logits[:logit_end])
             for segment, row_end, logit_end in zip(
                 run, row_ends.tolist(), logit_ends.tolist(), strict=True
             )
         ]
+
+    def _completed(self, feeds: Tensors, first_slot: int) -> Tensors:
+        return feeds
 
     def _embeds(self, segment: Segment) -> Floats:
         text: Floats = self._table.take(segment.ids, axis=0)
@@ -120,11 +129,12 @@ class OnnxDecoder:
         for index, tensor in enumerate(self._cache.tensors):
             window = _in_place(tensor[first_slot : first_slot + lines])
             binding.bind_input(f"cache.{index}", *window)
-            binding.bind_output(f"updated_cache.{index}", *window)
+            for name in self._cache_outputs:
+                binding.bind_output(f"{name}.{index}", *window)
         return binding
 
 
-def _output(segment: Segment, hidden: Floats, logits: Floats) -> SegmentOutput:
+def segment_output(segment: Segment, hidden: Floats, logits: Floats) -> SegmentOutput:
     """`logits` ends with this segment's rows."""
     if not np.isfinite(hidden).all():
         return SegmentOutput(finite=False)

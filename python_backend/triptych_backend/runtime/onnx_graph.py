@@ -6,7 +6,7 @@ from typing import Any
 
 import onnxruntime
 
-from triptych_backend.arrays import Floats
+from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.runtime.cores import usable_cores
 from triptych_contract.errors import TriptychError
 
@@ -34,3 +34,12 @@ class OnnxGraph:
         for session, name in self._sessions:
             batch = session.run(None, {name: batch})[0]
         return batch
+
+
+class OnnxGridGraph:
+    def __init__(self, path: Path, threads: int) -> None:
+        self._session = open_session(path, threads)
+
+    def __call__(self, inputs: Tensors) -> list[Floats]:
+        outputs: list[Floats] = self._session.run(None, inputs)
+        return outputs

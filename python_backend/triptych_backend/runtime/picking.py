@@ -18,7 +18,7 @@ ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 RANDOM_BITS = 23  # With a half added they are still exact in fp32, and strictly inside (0, 1).
 
 
-def pick_token(logits: Floats, pick: Pick) -> int:
+def penalised(logits: Floats, pick: Pick) -> Floats:
     if pick.repeated or pick.lowered:
         logits = logits.copy()
         ids, factor = list(pick.repeated), pick.repetition_penalty
@@ -26,6 +26,11 @@ def pick_token(logits: Floats, pick: Pick) -> int:
         worse = np.where(old < 0, old * factor, old / factor)
         logits[ids] = worse.clip(-LARGEST_LOGIT, LARGEST_LOGIT)
         logits[list(pick.lowered)] -= np.array(list(pick.lowered.values()), np.float32)
+    return logits
+
+
+def pick_token(logits: Floats, pick: Pick) -> int:
+    logits = penalised(logits, pick)
     if not pick.temperature:
         return int(logits.argmax())
     with np.errstate(over="ignore"):

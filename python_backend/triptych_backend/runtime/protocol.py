@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 import numpy.typing as npt
 
-from triptych_backend.arrays import Floats
+from triptych_backend.arrays import Floats, Tensors
 from triptych_contract.errors import InternalError
 
 
@@ -43,6 +43,11 @@ class Segment:
     the last `num_logits` rows, every row's hidden state, and the token after the last row.
 
     `continues` promises that the slot's next segment, if it has one, is that token alone.
+
+    With `fork`, (another slot, a row), the cached rows from that one on are first copied from the
+    other slot, which must not itself be forked into in this step.
+
+    For an encoder and decoder, the segment that starts at 0 is the whole source, and has no logits.
     """
 
     slot: int
@@ -53,6 +58,7 @@ class Segment:
     keep_hidden: bool = False
     pick: Pick | None = None
     continues: bool = False
+    fork: tuple[int, int] | None = None
 
     def __len__(self) -> int:
         return len(self.ids) if self.image_rows is None else len(self.image_rows) + len(self.ids)
@@ -79,6 +85,11 @@ class Decoder(Protocol):
 class Graph(Protocol):
     def __call__(self, batch: Floats) -> Floats:
         """Run a graph of one input and one output, or several in a row."""
+
+
+class GridGraph(Protocol):
+    def __call__(self, inputs: Tensors) -> list[Floats]:
+        """Run a graph on a batch that `grid_shapes` allows. The first input is [lines, ...]."""
 
 
 # Each of the encoder's inputs, [lines, columns], padded on the right.

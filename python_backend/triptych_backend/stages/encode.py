@@ -4,7 +4,7 @@ It checks a whole request before any work starts, then sends it through in piece
 lies in shared memory, and lets other requests in between.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.encode_options import read_task
 from triptych_backend.stages.encode_request import EncodeReader, encode_outputs
 from triptych_backend.stages.inputs import Inputs, strings
-from triptych_backend.stages.items import Item
+from triptych_backend.stages.items import Item, pieces
 from triptych_backend.stages.pooling import write_options
 from triptych_backend.stages.prompts import preprocess_inputs
 from triptych_backend.stages.workers import Workers, stop_if_cancelled
@@ -22,8 +22,6 @@ from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest
 
 _WORKERS = 32
-_MAX_PIECE_ITEMS = 32
-_MAX_PIECE_FILE_BYTES = 8 * 2**20
 
 
 class EncodeStage:
@@ -58,7 +56,7 @@ class EncodeStage:
                     "encode_normalize": np.array([finish.activate]),
                 }
                 parts = []
-                for first, piece in _pieces(side.items):
+                for first, piece in pieces(side.items):
                     stop_if_cancelled(reply)
                     pooled = self._pool(piece, first, options | ticket)
                     parts.append(pooled.reshape(-1, request.options.width))
@@ -89,24 +87,10 @@ class EncodeStage:
         counts = [item.num_rows for item in items]
         self._reader.check_output_size(sum(counts), self._context.manifest.language.width)
         parts = []
-        for first, piece in _pieces(items):
+        for first, piece in pieces(items):
             stop_if_cancelled(reply)
             request = preprocess_inputs([item.picture for item in piece if item.picture], first)
             parts += list(
                 self._context.call(layout.IMAGE_PIPELINE, request)[tensors.IMAGE_ROWS.name]
             )
         return encode_outputs(np.concatenate(parts), counts, counts)
-
-
-def _pieces(items: Sequence[Item]) -> Iterator[tuple[int | None, Sequence[Item]]]:
-    """Runs of items, each with its first item's number (None when the request has only one)."""
-    most = layout.MAX_BATCH_IMAGES if items[0].picture else _MAX_PIECE_ITEMS
-    start = num_rows = num_bytes = 0
-    for index, item in enumerate(items):
-        size = len(item.picture.file or b"") if item.picture else 0
-        num_rows, num_bytes = num_rows + item.num_rows, num_bytes + size
-        full = num_rows > layout.MAX_PIECE_ROWS or num_bytes > _MAX_PIECE_FILE_BYTES
-        if index > start and (full or index - start == most):
-            yield start, items[start:index]
-            start, num_rows, num_bytes = index, item.num_rows, size
-    yield (start if len(items) > 1 else None), items[start:]

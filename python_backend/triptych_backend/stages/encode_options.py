@@ -29,6 +29,8 @@ class EncodeOptions:
 
 def tasks_of(manifest: Manifest) -> list[str]:
     head, projector = manifest.pooler.head, manifest.pooler.projector
+    if manifest.matching:
+        return ["embed", "token_embed", "score"]
     if manifest.encoder and not manifest.encoder.has_states:
         return [head.task, *["score"] * _can_cross(manifest)] if head else ["embed", "score"]
     per_token = not projector or projector[0].in_width == manifest.language.width

@@ -118,7 +118,7 @@ class EncodeReader:
         sides, num_rows = [], 0
         for items, prefix in sources:
             side = Side([], replace(options.pooling, skip=self._rows_to_skip(prefix)))
-            for item in self._fitted(items, reply, keep is not None, cut if fit else None):
+            for item in self.fitted(items, reply, keep is not None, cut if fit else None):
                 side.items.append(item)
                 num_rows += item.num_rows if options.pooling.per_token else 1
                 self.check_output_size(num_rows, options.width)
@@ -152,7 +152,7 @@ class EncodeReader:
         (alone,) = self.prompts.texts("the prompt", [prompt], None, "right", "")
         return len(alone.ids) - min(1, alone.num_after)
 
-    def _fitted(
+    def fitted(
         self, items: Iterator[Item], reply: Reply, length_given: bool, cut: str | None
     ) -> Iterator[Item]:
         most, limit = self.prompts.max_rows, self.prompts.limit_text

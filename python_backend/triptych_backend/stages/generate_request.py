@@ -17,6 +17,8 @@ def read_generation(
 ) -> tuple[Item, GenerationOptions]:
     sampling, stop_words = _sampling(inputs), _stop_words(inputs)
     prompt_logprobs = inputs.flag("prompt_logprobs")
+    if prompt_logprobs and language.reads_source:
+        inputs.refuse(["prompt_logprobs"], "an encoder reads the prompt, and does not predict it")
     most_top = min(inputs.settings.max_top_logprobs, language.vocab_size)
     top_logprobs = inputs.integer("top_logprobs", 0, least=0, most=most_top)
     min_tokens = inputs.integer("min_tokens", 0, least=0)
@@ -42,6 +44,8 @@ def read_generation(
     if min_tokens > max_tokens:
         raise InvalidRequest(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens})")
     return item, GenerationOptions(
+        num_beams=_num_beams(inputs, sampling, item.num_rows + max_tokens),
+        length_penalty=inputs.number("length_penalty", 1.0, least=-10, most=10),
         max_tokens=max_tokens,
         min_tokens=min_tokens,
         sampling=sampling,
@@ -52,6 +56,22 @@ def read_generation(
         prompt_logprobs=prompt_logprobs,
         top_logprobs=top_logprobs,
     )
+
+
+def _num_beams(inputs: Inputs, sampling: Sampling, longest: int) -> int:
+    count, settings = inputs.integer("num_beams", 1, least=1), inputs.settings
+    if count > 1 and sampling.temperature:
+        raise InvalidRequest("num_beams above 1 searches, and cannot sample; leave temperature out")
+    if count > settings.max_batch_sequences:
+        raise InvalidRequest(
+            f"num_beams is {count}; max_batch_sequences is {settings.max_batch_sequences}"
+        )
+    if count * longest > settings.cache_tokens:
+        raise InvalidRequest(
+            f"num_beams ({count}) times the prompt plus max_tokens ({longest}) exceeds "
+            f"cache_tokens of {settings.cache_tokens}; lower one of them"
+        )
+    return count
 
 
 def _sampling(inputs: Inputs) -> Sampling:

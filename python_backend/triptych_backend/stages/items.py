@@ -1,12 +1,16 @@
 """One thing for a network to read: a text or a pair of texts, perhaps after an image."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from triptych_backend.arrays import Floats
+from triptych_contract import layout
 
 Span = tuple[int, int]
 NO_SPAN = (0, 0)
+_MAX_PIECE_ITEMS = 32
+_MAX_PIECE_FILE_BYTES = 8 * 2**20
 _Value = TypeVar("_Value")
 
 
@@ -80,3 +84,17 @@ def _shares(lengths: list[int], room: int) -> list[int]:
         return [room]
     shorter = min(*lengths, room // 2)
     return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
+
+
+def pieces(items: Sequence[Item]) -> Iterator[tuple[int | None, Sequence[Item]]]:
+    """Runs of items, each with its first item's number (None when the request has only one)."""
+    most = layout.MAX_BATCH_IMAGES if items[0].picture else _MAX_PIECE_ITEMS
+    start = num_rows = num_bytes = 0
+    for index, item in enumerate(items):
+        size = len(item.picture.file or b"") if item.picture else 0
+        num_rows, num_bytes = num_rows + item.num_rows, num_bytes + size
+        full = num_rows > layout.MAX_PIECE_ROWS or num_bytes > _MAX_PIECE_FILE_BYTES
+        if index > start and (full or index - start == most):
+            yield start, items[start:index]
+            start, num_rows, num_bytes = index, item.num_rows, size
+    yield (start if len(items) > 1 else None), items[start:]

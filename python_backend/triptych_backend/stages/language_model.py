@@ -3,6 +3,7 @@
 import numpy as np
 
 from triptych_backend.arrays import Tensors
+from triptych_backend.engine.beams import BeamJob
 from triptych_backend.engine.core import Engine
 from triptych_backend.engine.generation import GenerationJob
 from triptych_backend.engine.job import HiddenStateJob, Prompt
@@ -34,9 +35,10 @@ class LanguageModelStage:
         self._tokenizer = context.load_tokenizer()
         self._prompts = Prompts(context, self._tokenizer)
         decoder = load_decoder(context.repository, context.manifest, context.settings)
-        decoder.run([Segment(0, 0, [0], pick=GREEDY)])  # Warm before Triton says ready.
+        for segment in (Segment(0, 0, [0]), Segment(0, 1, [0], pick=GREEDY)):
+            decoder.run([segment])  # Warm before Triton says ready.
         decoder.release(0)
-        self._engine = Engine(decoder, context.settings)
+        self._engine = Engine(decoder, context.settings, context.manifest.language.reads_source)
         self._engine_thread = EngineThread(self._engine)
         self._sender = Sender()
         self._cancelled = CancelledTickets()
@@ -82,14 +84,16 @@ class LanguageModelStage:
             self._watcher.close()
 
     def _generate(self, inputs: Inputs, reply: Reply) -> None:
-        item, options = read_generation(inputs, self._prompts, self._context.manifest.language)
+        language = self._context.manifest.language
+        item, options = read_generation(inputs, self._prompts, language)
         rows = item.picture.rows if item.picture else None
         if item.picture and rows is None:
             image = preprocess_inputs([item.picture], first_item=None)
             rows = self._context.call(layout.IMAGE_PIPELINE, image)[_IMAGE_ROWS][0]
-        prompt = Prompt(item.ids, rows)
+        prompt = Prompt(item.ids, rows, language.decoder_start_id)
         outbox = TextOutbox(reply, self._sender, prompt, options, self._tokenizer)
-        self._engine_thread.submit([GenerationJob(prompt, options, self._tokenizer, outbox)])
+        job = BeamJob if options.num_beams > 1 else GenerationJob
+        self._engine_thread.submit([job(prompt, options, self._tokenizer, outbox)])
 
     def _read_hidden_states(self, inputs: Inputs, reply: Reply) -> None:
         """The door has checked all this, but any caller can set these inputs."""

@@ -50,6 +50,9 @@ class PoolingStage:
         self._settings = context.settings
         self._heads = Heads.load(context.repository, context.manifest)
 
+    def metrics(self) -> dict[str, int]:
+        return {}
+
     def run(self, requests: Sequence[Tensors]) -> list[Tensors | RequestError]:
         return [{POOLED.name: self._finish(Inputs(one, self._settings))} for one in requests]
 

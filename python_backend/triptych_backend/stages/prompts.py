@@ -5,6 +5,7 @@ Both public models build their items here, so they follow the same rules.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 
 import numpy as np
 import numpy.typing as npt
@@ -14,7 +15,7 @@ from triptych_backend.arrays import Tensors
 from triptych_backend.stages.context import Context
 from triptych_backend.stages.inputs import Inputs, item_name, strings
 from triptych_backend.stages.items import NO_SPAN, Item, Picture
-from triptych_contract.errors import InvalidRequest
+from triptych_contract.errors import InvalidRequest, quote
 
 TEXT_INPUTS = ("text_input", "input_ids")
 IMAGE_INPUTS = ("image", "pixel_values", "image_embeds")
@@ -34,13 +35,14 @@ class Prompts:
     def __init__(self, context: Context, tokenizer: Tokenizer) -> None:
         self._manifest = context.manifest
         self._tokenizer = tokenizer
+        self._placeholder_id = context.manifest.vision and context.manifest.vision.placeholder_id
         self._max_text_bytes = context.settings.max_text_bytes
         # The tokens that the tokenizer puts before and after a text.
         probe = tokenizer.encode("a")
         own = [at for at, owner in enumerate(probe.sequence_ids) if owner == 0] or [len(probe.ids)]
         self._frame: tuple[list[int], list[int]] = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
         context_tokens = context.manifest.language.context_tokens
-        setting = "max_encoder_tokens" if context.manifest.encoder else "cache_tokens"
+        setting = "cache_tokens" if context.manifest.generates else "max_encoder_tokens"
         self.max_rows: int = min(context_tokens, getattr(context.settings, setting))
         whose = "the context" if self.max_rows == context_tokens else setting
         self.limit_text = f"{whose} of {self.max_rows}"
@@ -91,7 +93,10 @@ class Prompts:
                 name += f" with {item_name('text_pair', index, len(seconds))}"
                 parts.append(seconds[index])
             if given == "input_ids":
-                item = self._from_ids(self.checked_ids(given, inputs.tensors[given]))
+                ids = self.checked_ids(given, inputs.tensors[given])
+                if pictures:  # They may come from transformers' processor.
+                    ids = list(dropwhile(lambda token: token == self._placeholder_id, ids))
+                item = self._from_ids(ids)
             else:
                 item = self._tokenize(name, prefix, *parts)
             yield self._finish(item, pictures[first] if pictures else None, keep, side)
@@ -148,9 +153,15 @@ class Prompts:
 
     def _finish(self, item: Item, picture: Picture | None, keep: int | None, side: str) -> Item:
         # An encoder has an answer for its special tokens alone, as it has in transformers.
-        has_text = item.ids if self._manifest.encoder else any(item.texts)
+        has_text = any(item.texts) if self._manifest.generates else item.ids
         if not (picture or has_text):
             raise InvalidRequest(f"{item.name} is empty")
+        if picture and self._placeholder_id in item.ids:
+            token = self._tokenizer.id_to_token(self._placeholder_id) or self._placeholder_id
+            raise InvalidRequest(
+                f"{item.name} holds {quote(token)}, the image's placeholder; leave it out, since "
+                "the image always goes first"
+            )
         if keep is not None:
             item = item.cut(len(item.ids) - keep, side)
         return self._after(picture, item) if picture else item

@@ -7,6 +7,7 @@ import numpy as np
 from triptych_backend.arrays import Tensors
 from triptych_backend.runtime.loading import load_stage_graphs
 from triptych_backend.stages.context import Context
+from triptych_backend.stages.image_cache import ImageCache
 from triptych_contract import layout
 from triptych_contract.errors import InternalError, RequestError
 
@@ -21,6 +22,12 @@ class GraphStage:
             context.repository, context.manifest, role, context.settings
         )
         self._forward(np.zeros((1, *self._input.dims[1:]), np.float32))  # Warm before ready.
+        self._cache = None
+        if role == layout.VISION_ENCODER and (size := context.settings.image_cache_bytes):
+            self._forward = self._cache = ImageCache(self._forward, size)
+
+    def metrics(self) -> dict[str, int]:
+        return self._cache.metrics() if self._cache else {}
 
     def run(self, requests: Sequence[Tensors]) -> list[Tensors | RequestError]:
         batches = [request[self._input.name] for request in requests]

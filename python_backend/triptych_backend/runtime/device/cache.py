@@ -1,6 +1,7 @@
 """The KV cache on a device, with the live sequences kept in its lowest lines."""
 
 import torch
+from torch import Tensor
 
 from triptych_contract.manifest import LanguageSpec
 from triptych_contract.step_shapes import StepShapes, bucket
@@ -20,12 +21,19 @@ class DeviceCache:
         self.tensors = torch.zeros(size, dtype=dtype, device=where)
         self.line_of: dict[int, int] = {}
         self.lengths = [0] * shapes.lines
+        # For an encoder and a decoder: how many of each line's first rows are the source's.
+        self.source_lengths: Tensor | None = None
+        if spec.reads_source:
+            self.source_lengths = torch.zeros(shapes.lines, dtype=torch.int64, device=where)
 
     def claim(self, slot: int, length: int) -> None:
         """Note that this slot's sequence is about to have `length` rows."""
         if (line := self.line_of.get(slot)) is None:
             line = self.line_of[slot] = self.lengths.index(0)
         self.lengths[line] = length
+
+    def fork(self, source: int, target: int, rows: slice) -> None:
+        self._copy(self.line_of[source], self.line_of[target], rows)
 
     def release(self, slot: int) -> None:
         if (line := self.line_of.pop(slot, None)) is not None:
@@ -39,9 +47,14 @@ class DeviceCache:
         for slot, line in self.line_of.items():
             if line >= room:
                 free, length = self.lengths.index(0), self.lengths[line]
-                self.tensors[:, free, :, :length] = self.tensors[:, line, :, :length]
+                self._copy(line, free, slice(length))
                 self.line_of[slot], self.lengths[free] = free, length
                 self._clear(line)
+
+    def _copy(self, line: int, other: int, rows: slice) -> None:
+        self.tensors[:, other, :, rows] = self.tensors[:, line, :, rows]
+        if self.source_lengths is not None:
+            self.source_lengths[other] = self.source_lengths[line]
 
     def _clear(self, line: int) -> None:
         length, self.lengths[line] = self.lengths[line], 0

@@ -13,10 +13,13 @@ import torch
 
 from triptych_backend.arrays import Floats
 from triptych_backend.runtime.device.cache import DeviceCache
+from triptych_backend.runtime.device.grid_graph import DeviceGridGraph
 from triptych_backend.runtime.device.hardware import Device
 from triptych_backend.runtime.device.results import Placed, Results
+from triptych_backend.runtime.device.source import read_sources
 from triptych_backend.runtime.device.step import LanguageNetwork, Step, StepOutputs
 from triptych_backend.runtime.protocol import Segment, SegmentOutput
+from triptych_contract.grid_shapes import into_grids
 from triptych_contract.manifest import LanguageSpec
 from triptych_contract.step_shapes import Kind, StepShape, StepShapes
 
@@ -37,7 +40,9 @@ class DeviceDecoder:
         spec: LanguageSpec,
         shapes: StepShapes,
         device: Device,
+        encoder: DeviceGridGraph | None = None,
     ) -> None:
+        self._encoder = encoder
         self._network = network
         self._shapes = shapes
         self._device = device
@@ -63,11 +68,17 @@ class DeviceDecoder:
         with self._device.active():
             for one in rest:
                 self._cache.claim(one.slot, one.start + len(one))
+            for one in rest:
+                if one.fork:
+                    self._cache.fork(one.fork[0], one.slot, slice(one.fork[1], one.start))
             self._cache.compact()
             queued = []
             if ahead and (ready := [one for one in segments if one.slot in done]):
                 lines = [done[one.slot] for one in ready]
                 queued.append(self._collect(Placed(ready, lines, lines), ahead.outputs))
+            if self._encoder:
+                queued += self._queue_sources(self._encoder, [one for one in rest if not one.start])
+                rest = [one for one in rest if one.start]
             queued += [self._queue(shape, group) for shape, group in self._groups(rest)]
             wait = self._device.mark()
             if self._device.works_apart:
@@ -103,7 +114,7 @@ class DeviceDecoder:
 
     def _step(self, shape: StepShape, first_line: int = 0) -> Step:
         if not (step := self._steps.get(shape)):
-            forward = self._network.prepare(shape, self._cache.tensors, first_line)
+            forward = self._network.prepare(shape, self._cache, first_line)
             step = Step(shape, forward, self._table, self._shapes.spare_row, self._device)
             if shape.kind is not Kind.CHUNK:
                 self._steps[shape] = step
@@ -119,6 +130,12 @@ class DeviceDecoder:
         places = list(range(len(group)))
         last_rows = [shape.logits - 1] if shape.kind is Kind.CHUNK else places
         return self._collect(Placed(group, places, last_rows), step.run())
+
+    def _queue_sources(self, encoder: DeviceGridGraph, sources: list[Segment]) -> Iterator[Results]:
+        for indices in into_grids(list(map(len, sources))):
+            group, places = [sources[index] for index in indices], list(range(len(indices)))
+            outputs = read_sources(encoder, group, self._table, self._cache, self._device)
+            yield Results(Placed(group, places, places), outputs, self._device)
 
     def _collect(self, placed: Placed, outputs: StepOutputs) -> Results:
         results = Results(placed, outputs, self._device)

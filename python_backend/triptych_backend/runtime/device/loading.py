@@ -12,6 +12,11 @@ import torch
 from triptych_backend.runtime.device.decoder import DeviceDecoder
 from triptych_backend.runtime.device.encoders import TensorRtEncoder, TorchEncoder
 from triptych_backend.runtime.device.graph import DeviceGraph, ImageNetwork
+from triptych_backend.runtime.device.grid_graph import (
+    DeviceGridGraph,
+    TensorRtGridGraph,
+    TorchGridGraph,
+)
 from triptych_backend.runtime.device.hardware import Device, gpu_name, open_device
 from triptych_backend.runtime.device.step import LanguageNetwork
 from triptych_backend.runtime.device.tensorrt_engine import Engine, TensorRtEngine, rebuild_advice
@@ -48,7 +53,31 @@ def load_decoder(
         else:
             network = TorchLanguageNetwork(path.with_suffix(layout.MODULE_SUFFIX), device)
         table = np.load(path.with_name(layout.TOKEN_EMBEDDINGS_FILE))
-        return DeviceDecoder(network, table, manifest.language, shapes, device)
+        encoder = None
+        if manifest.language.reads_source:
+            encoder = _grid_graph(repository, manifest, "source_encoder", device, open_engine)
+        return DeviceDecoder(network, table, manifest.language, shapes, device, encoder)
+
+
+def load_grid_graph(
+    repository: Path,
+    manifest: Manifest,
+    graph: str,
+    settings: Settings,
+    open_engine: OpenEngine = TensorRtEngine,
+) -> DeviceGridGraph:
+    with _loading(manifest, settings) as device:
+        return _grid_graph(repository, manifest, graph, device, open_engine)
+
+
+def _grid_graph(
+    repository: Path, manifest: Manifest, graph: str, device: Device, open_engine: OpenEngine
+) -> DeviceGridGraph:
+    path = layout.graph_path(repository, manifest.name, graph)
+    if manifest.runtime == "torch":
+        return TorchGridGraph(path.with_suffix(layout.MODULE_SUFFIX), device)
+    engine = open_engine(path.with_suffix(layout.ENGINE_SUFFIX), manifest, device)
+    return TensorRtGridGraph(engine, layout.GRID_GRAPH_OUTPUTS[graph], device)
 
 
 def load_graphs(
@@ -67,7 +96,9 @@ def load_graphs(
 
     item_shape: Sequence[int] = layout.stages(manifest)[role].inputs[0].dims[1:]
     with _loading(manifest, settings) as device:
-        return DeviceGraph([load(graph) for graph in layout.graphs_in(role)], item_shape, device)
+        return DeviceGraph(
+            [load(graph) for graph in layout.graphs_in(manifest, role)], item_shape, device
+        )
 
 
 def load_encoder(

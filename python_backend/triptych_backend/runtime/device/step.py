@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triptych_backend.runtime.device.cache import DeviceCache
 from triptych_backend.runtime.device.hardware import Device
 from triptych_backend.runtime.protocol import Segment
 from triptych_contract.step_shapes import Kind, StepShape
@@ -42,7 +43,7 @@ class LanguageNetwork(Protocol):
     embeds_dtype: torch.dtype
     cache_dtype: torch.dtype
 
-    def prepare(self, shape: StepShape, cache: Tensor, first_line: int) -> Forward:
+    def prepare(self, shape: StepShape, cache: DeviceCache, first_line: int) -> Forward:
         """Unless it is of fresh prompts, the grid's lines are the cache's from `first_line` on."""
 
 

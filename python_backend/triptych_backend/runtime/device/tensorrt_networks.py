@@ -6,14 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from triptych_backend.runtime.device.cache import DeviceCache
 from triptych_backend.runtime.device.hardware import Device
+from triptych_backend.runtime.device.source import decoder_inputs
 from triptych_backend.runtime.device.step import Forward, Grid
 from triptych_backend.runtime.device.tensorrt_engine import Engine
+from triptych_backend.runtime.grids import MASKED
 from triptych_contract.layout import MAX_BATCH_IMAGES
 from triptych_contract.step_shapes import Kind, StepShape, StepShapes
-
-# Added to fp32 scores. Finite, so that no sum or difference of masks makes a NaN.
-_MASKED = -1e30
 
 
 class TensorRtLanguageNetwork:
@@ -41,33 +41,44 @@ class TensorRtLanguageNetwork:
             shapes.prompt_lines, heads, 1, size, dtype=self.cache_dtype, device=device.where
         )
 
-    def prepare(self, shape: StepShape, cache: Tensor, first_line: int) -> Forward:
+    def prepare(self, shape: StepShape, cache: DeviceCache, first_line: int) -> Forward:
+        tensors, source_lengths = cache.tensors, cache.source_lengths
         io = {
             name: self._buffers[name][: math.prod(size)].view(size)
             for name, size in self._buffer_shapes(shape).items()
         }
-        for index, tensor in enumerate(cache):
+        for index, tensor in enumerate(tensors):
             source = self._no_past if shape.kind is Kind.PROMPTS else tensor[first_line:]
             io[f"cache.{index}"] = source[: shape.lines]
         run = self._engine.bind(int(shape.kind), io, keep=shape.kind is not Kind.CHUNK)
-        rows = torch.arange(shape.past, device=cache.device)
-        causal = torch.full((shape.columns, shape.columns), _MASKED, device=cache.device).triu(1)
+        rows = torch.arange(shape.past, device=tensors.device)
+        causal = torch.full((shape.columns, shape.columns), MASKED, device=tensors.device).triu(1)
 
         def forward(grid: Grid) -> tuple[Tensor, Tensor]:
             io["embeds"].copy_(grid.embeds)
-            io["positions"].copy_(grid.positions)
+            placing = {"positions": grid.positions}
+            if source_lengths is not None:
+                others = torch.cat([rows.expand(shape.lines, -1), grid.positions], dim=1)
+                lengths = source_lengths[first_line : first_line + shape.lines]
+                placing = decoder_inputs(grid.positions, others, lengths, shape.past)
+            for name, values in placing.items():
+                io[name].copy_(values)
             io["logit_rows"].copy_(grid.logit_rows)
-            torch.mul(rows >= grid.positions[:, :1], _MASKED, out=io["past_mask"])
+            torch.mul(rows >= grid.positions[:, :1], MASKED, out=io["past_mask"])
             io["new_mask"].copy_(causal)
             run()
-            cache[:, grid.cache_lines, :, grid.cache_rows] = io["new_cache"]
+            tensors[:, grid.cache_lines, :, grid.cache_rows] = io["new_cache"]
             return io["hidden"], io["logits"]
 
         return forward
 
     def _buffer_shapes(self, shape: StepShape) -> dict[str, tuple[int, ...]]:
         ports, grid = self._engine.ports, (shape.lines, shape.columns)
-        return {
+        others = shape.past + shape.columns
+        shapes = {
+            "distances": (*grid, others),
+            "own_mask": (shape.lines, 1, shape.columns, others),
+            "source_mask": (shape.lines, 1, shape.columns, shape.past),
             "embeds": (*grid, ports["embeds"].shape[-1]),
             "positions": grid,
             "logit_rows": (shape.logits,),
@@ -77,6 +88,7 @@ class TensorRtLanguageNetwork:
             "logits": (shape.logits, ports["logits"].shape[-1]),
             "new_cache": (*grid, *ports["new_cache"].shape[2:]),
         }
+        return {name: size for name, size in shapes.items() if name in ports}
 
 
 class TensorRtImageNetwork:

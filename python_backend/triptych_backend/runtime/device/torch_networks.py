@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from triptych_backend.runtime.device.cache import DeviceCache
 from triptych_backend.runtime.device.hardware import Device
+from triptych_backend.runtime.device.source import decoder_inputs
 from triptych_backend.runtime.device.step import Forward, Grid
 from triptych_contract.step_shapes import Kind, StepShape
 from triptych_models import ops, saved
@@ -25,22 +27,36 @@ class _CurrentStep:
 
 
 class _CachedAttention(nn.Module):
-    def __init__(self, op: ops.CausalAttention, current: Callable[[], _CurrentStep]) -> None:
+    def __init__(
+        self, op: ops.CausalAttention | ops.CrossAttention, current: Callable[[], _CurrentStep]
+    ) -> None:
         super().__init__()
         self._halves = slice(2 * op.layer, 2 * op.layer + 2)
         self._split = (3, op.heads, op.head_size)
         self._scale = op.scale
         self._current = current
 
-    def forward(self, qkv: Tensor) -> Tensor:
+    def forward(self, qkv: Tensor, bias: Tensor | None = None) -> Tensor:
         step, parts = self._current(), qkv.unflatten(-1, self._split)
         step.cache[self._halves, step.grid.cache_lines, :, step.grid.cache_rows] = parts[:, :, 1:]
         q, k, v = parts.permute(2, 0, 3, 1, 4).unbind()
         if step.past is not None:
             k, v = step.past[self._halves].unbind()
+        mask = step.mask if bias is None or step.mask is None else bias.to(q.dtype) + step.mask
         mixed = functional.scaled_dot_product_attention(
-            q, k, v, step.mask, is_causal=step.past is None, scale=self._scale
+            q, k, v, mask, is_causal=step.past is None, scale=self._scale
         )
+        return mixed.transpose(1, 2).flatten(2)
+
+
+class _CachedCrossAttention(_CachedAttention):
+    def forward(self, q: Tensor, mask: Tensor, source: None) -> Tensor:  # type: ignore[override]
+        past = self._current().past
+        assert past is not None
+        k, v = past[self._halves].unbind()
+        q = q.unflatten(-1, self._split[1:]).transpose(1, 2)
+        mask = mask.clamp(min=torch.finfo(q.dtype).min).to(q.dtype)  # An idle line has no source.
+        mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=self._scale)
         return mixed.transpose(1, 2).flatten(2)
 
 
@@ -53,21 +69,27 @@ class TorchLanguageNetwork:
         for name, leaf in list(self._module.named_modules()):
             if isinstance(leaf, ops.CausalAttention):
                 self._module.set_submodule(name, _CachedAttention(leaf, lambda: self._current))
+            elif isinstance(leaf, ops.CrossAttention):
+                self._module.set_submodule(name, _CachedCrossAttention(leaf, lambda: self._current))
 
-    def prepare(self, shape: StepShape, cache: Tensor, first_line: int) -> Forward:
-        past = None
+    def prepare(self, shape: StepShape, cache: DeviceCache, first_line: int) -> Forward:
+        lines, past = slice(first_line, first_line + shape.lines), None
         if shape.kind is not Kind.PROMPTS:
-            past = cache[:, first_line : first_line + shape.lines, :, : shape.past]
-        rows = torch.arange(shape.past, device=cache.device)
+            past = cache.tensors[:, lines, :, : shape.past]
+        rows = torch.arange(shape.past, device=cache.tensors.device)
 
         def forward(grid: Grid) -> tuple[Tensor, Tensor]:
             mask = None
             if past is not None:
                 # Every cell sees row 0, so no softmax is left with nothing but minus infinity.
                 unseen = rows > grid.positions[:, None, :, None]
-                mask = cache.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
-            self._current = _CurrentStep(grid, cache, past, mask)
-            hidden, logits = self._module(grid.embeds, grid.positions, grid.logit_rows)
+                mask = past.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
+            self._current = _CurrentStep(grid, cache.tensors, past, mask)
+            placing: dict[str, Tensor | None] = {"positions": grid.positions}
+            if (lengths := cache.source_lengths) is not None:
+                found = decoder_inputs(grid.positions, rows[None], lengths[lines], shape.past)
+                placing = {**found, "source": None}
+            hidden, logits = self._module(grid.embeds, logit_rows=grid.logit_rows, **placing)
             return hidden, logits
 
         return forward

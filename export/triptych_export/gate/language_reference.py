@@ -1,0 +1,59 @@
+"""What transformers' language model makes of the gate's samples."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from triptych_export.gate.texts import Sample
+from triptych_export.progress import track
+
+# Samples of one shape go together, since a large reference reads its weights again for each pass.
+_MOST_ROWS = 2048
+
+
+class Answer(NamedTuple):
+    """`hidden` has every row, an encoder's first. `logits` has the decoder's, if asked for."""
+
+    hidden: Tensor
+    logits: Tensor
+
+
+@torch.no_grad()
+def answers(
+    model: Any, samples: Sequence[Sample], images: Sequence[Tensor] = (), logits: bool = False
+) -> list[Answer]:
+    """`images` has each sample's image rows, or is empty."""
+    alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for index, one in enumerate(samples):
+        alike[len(one.ids), one.num_source].append(index)
+    batches = []
+    for (length, _), indices in alike.items():
+        size = max(1, _MOST_ROWS // (length + (len(images[0]) if images else 0)))
+        batches += [indices[first : first + size] for first in range(0, len(indices), size)]
+    found: dict[int, Answer] = {}
+    for batch in track(batches, "Running the reference language model"):
+        embeds = model.get_input_embeddings()(torch.tensor([samples[n].ids for n in batch]))
+        if images:
+            embeds = torch.cat([torch.stack([images[n] for n in batch]), embeds], dim=1)
+        found |= dict(zip(batch, _forward(model, embeds, samples[batch[0]], logits), strict=True))
+    return [found[index] for index in range(len(samples))]
+
+
+def _forward(model: Any, embeds: Tensor, like: Sample, logits: bool) -> list[Answer]:
+    inputs: dict[str, Any] = {"inputs_embeds": embeds, "logits_to_keep": int(not logits)}
+    bodies = [model.get_decoder()]
+    if like.num_source:
+        own = len(like.ids) - like.num_source
+        inputs = {"inputs_embeds": embeds[:, :-own], "decoder_inputs_embeds": embeds[:, -own:]}
+        bodies.append(model.get_encoder())
+    states: list[Tensor] = []
+    hooks = [one.register_forward_hook(lambda _, __, out: states.append(out[0])) for one in bodies]
+    try:
+        scores = model(**inputs, use_cache=False).logits
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return list(map(Answer, torch.cat(states, dim=1), scores if logits else scores[:, :0].clone()))

@@ -1,0 +1,50 @@
+"""Remembering what a graph made of an image, by the image's content."""
+
+import hashlib
+from collections import OrderedDict
+
+import numpy as np
+
+from triptych_backend.arrays import Floats
+from triptych_backend.runtime.protocol import Graph
+
+
+class ImageCache:
+    """A graph that skips the items it has seen. The least recently used are forgotten first.
+
+    The key is a hash of the pixel values, so a picture is found again in whatever form it comes.
+    """
+
+    def __init__(self, graph: Graph, max_bytes: int) -> None:
+        self._graph = graph
+        self._max_bytes = max_bytes
+        self._rows: OrderedDict[bytes, Floats] = OrderedDict()
+        self._hits = self._misses = self._num_bytes = 0
+
+    def __call__(self, batch: Floats) -> Floats:
+        keys = [hashlib.sha256(np.ascontiguousarray(item).data).digest() for item in batch]
+        found = {key: self._rows[key] for key in keys if key in self._rows}
+        if new := {key: index for index, key in enumerate(keys) if key not in found}:
+            made = self._graph(batch[list(new.values())])
+            found |= {key: rows.copy() for key, rows in zip(new, made, strict=True)}
+        self._misses += len(new)
+        self._hits += len(keys) - len(new)
+        for key in keys:
+            self._remember(key, found[key])
+        return np.stack([found[key] for key in keys])
+
+    def metrics(self) -> dict[str, int]:
+        return {
+            "image_cache_hits_total": self._hits,
+            "image_cache_misses_total": self._misses,
+            "image_cache_bytes": self._num_bytes,
+        }
+
+    def _remember(self, key: bytes, rows: Floats) -> None:
+        if key in self._rows:
+            self._rows.move_to_end(key)
+        elif rows.nbytes <= self._max_bytes and np.isfinite(rows).all():
+            while self._num_bytes + rows.nbytes > self._max_bytes:
+                self._num_bytes -= self._rows.popitem(last=False)[1].nbytes
+            self._rows[key] = rows
+            self._num_bytes += rows.nbytes

@@ -1,0 +1,48 @@
+from functools import cache, partial
+
+import pytest
+
+from support import blip2
+from support.serving import served
+from triptych_export.export import ExportOptions, export
+
+SAVERS = {
+    "opt": blip2.save_opt,
+    "flan": blip2.save_t5,
+    "t5": partial(blip2.save_t5, flan=False),
+    "blip2-opt": partial(blip2.save_blip2, kind="opt"),
+    # As the -coco models are, it is made for larger pictures.
+    "blip2-t5": partial(blip2.save_blip2, kind="t5", side=42),
+    "itm": blip2.save_matching,
+}
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives a tiny checkpoint's folder by its name. Do not change it."""
+    folder = tmp_path_factory.mktemp("published")
+    return cache(lambda name: SAVERS[name](folder / name))
+
+
+@pytest.fixture(scope="session")
+def published(checkpoint):
+    return cache(lambda name: blip2.Published(checkpoint(name)))
+
+
+@pytest.fixture(scope="session")
+def exported(checkpoint, tmp_path_factory):
+    """Gives a repository that holds that one checkpoint, past the gate. Do not change it."""
+
+    @cache
+    def repository(name, runtime="onnxruntime", precision="fp32"):
+        folder = tmp_path_factory.mktemp(name) / "models"
+        export(str(checkpoint(name)), folder, ExportOptions(None, runtime, precision))
+        return folder
+
+    return repository
+
+
+@pytest.fixture(scope="session")
+def server(exported):
+    with served(*map(exported, ("opt", "flan", "blip2-opt", "blip2-t5", "itm"))) as running:
+        yield running

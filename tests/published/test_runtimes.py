@@ -1,0 +1,72 @@
+"""T5, beams and matching on the device runtimes, under a CUDA graph's rules and through Triton."""
+
+import numpy as np
+import pytest
+
+from support import blip2
+from support.engines import build_at_max
+from support.pretend_gpu import pretend_gpu, pretending_copy
+from support.serving import served
+from support.stepping import Bench
+from triptych_contract.errors import Cancelled, InternalError
+from triptych_contract.manifest import read_manifest
+
+RUNTIMES = ["onnxruntime", "torch", pytest.param("tensorrt", marks=pytest.mark.slow)]
+
+
+@pytest.fixture(scope="module", params=RUNTIMES)
+def bench(request, exported):
+    repository = exported("blip2-t5" if request.param == "tensorrt" else "flan", request.param)
+    with pretend_gpu(repository):
+        found = Bench(repository, max_batch_sequences=8)
+    found.name = next(repository.glob("*.manifest.json")).name.partition(".")[0]
+    return found
+
+
+def test_searches_and_streams_that_join_midway_write_the_references_text(bench, published):
+    reference, answers, expected = published(bench.name), [], []
+    for index, text in enumerate(blip2.TEXTS * 2):
+        options, count = blip2.SEARCHES[index % 7 % 5], 20 - index
+        answers.append(
+            bench.generate(reference.tokenizer.encode(text), count, eos_ids=[1], **options)
+        )
+        expected.append(reference.generate(text, None, count, **options)[1])
+        bench.engine.step()
+    bench.drain()
+    assert [answer.ids for answer in answers] == expected
+
+
+def test_nan_in_a_source_and_a_cancelled_search_harm_nobody(bench):
+    expected = bench.generate([5] * 13, 10, num_beams=2)
+    bench.drain()
+    poisoned = bench.generate([5] * 9, 10, np.full((4, blip2.WIDTH), np.nan, np.float32))
+    beside, leaving = (bench.generate([5] * 13, 10, num_beams=n) for n in (2, 5))
+    for _ in range(4):
+        bench.engine.step()
+    leaving.is_cancelled = True
+    later = [bench.generate([5] * 13, 10, num_beams=2) for _ in range(4)]
+    bench.drain()
+    assert [type(e) for e in poisoned.errors + leaving.errors] == [InternalError, Cancelled]
+    assert [one.ids for one in (beside, *later)] == [expected.ids] * 5
+    assert bench.engine.scheduler.num_reserved == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", ["torch", "tensorrt"])
+@pytest.mark.parametrize("name", ["blip2-opt", "blip2-t5", "itm"])
+def test_each_kind_equals_transformers_through_the_server(
+    exported, published, tmp_path, name, runtime
+):
+    repository = pretending_copy(exported(name, runtime), tmp_path / "models")
+    with served(repository, max_batch_sequences=8) as server:
+        check = blip2.check_matching if name == "itm" else blip2.check_generation
+        check(server.client, name, published(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["blip2-t5", "itm"])
+def test_every_graph_builds_in_fp16_at_opt_and_max(exported, name):
+    repository = exported(name, "tensorrt", "fp16")
+    manifest = read_manifest(repository, name)
+    assert set(manifest.precisions.values()) == {"fp16"}
+    assert len(build_at_max(repository, manifest)) == (4 if name == "itm" else 5)
