@@ -30,6 +30,8 @@ from triptych_export.weights import Network
 # A precision for each of a part's graphs, in their order.
 Recipe = tuple[Precision, ...]
 _FP32 = Precision()
+# Below this, int8 by rows passes the gate on some texts and fails on others, as it does for GPT-2.
+_LEAST_WEIGHTS_FOR_ROWS = 500_000_000
 
 
 def precisions_to_try(manifest: Manifest, asked: str) -> list[str]:
@@ -92,9 +94,10 @@ class LanguagePart(_OwnNetworks):
             return [(Precision(precision),) * len(self.names)]
         on_cpu = self._runtime == "onnxruntime"
         sizes = self._calibrate() if on_cpu else [{}] * len(self.names)
+        networks = self._source.language_model.networks
         ladders = [
-            _int8_ladder(network, some)
-            for network, some in zip(self._source.language_model.networks, sizes, strict=True)
+            _int8_ladder(network, some, _is_large(self._network))
+            for network, some in zip(networks, sizes, strict=True)
         ]
         return list(zip(*ladders, strict=False))
 
@@ -132,7 +135,11 @@ class LanguagePart(_OwnNetworks):
         return [calibrate(self._network, *inputs)[0], encoder_sizes]
 
 
-def _int8_ladder(network: Network[Any], sizes: ChannelSizes) -> list[Precision]:
+def _is_large(network: Network[Any]) -> bool:
+    return sum(map(Tensor.numel, network.module.parameters())) >= _LEAST_WEIGHTS_FOR_ROWS
+
+
+def _int8_ladder(network: Network[Any], sizes: ChannelSizes, large: bool) -> list[Precision]:
     """Rounding does the most harm in the first block, and then in the last.
 
     Without `sizes` it is for TensorRT, which rounds weights alone.
@@ -143,6 +150,8 @@ def _int8_ladder(network: Network[Any], sizes: ChannelSizes) -> list[Precision]:
         wides = [(), (first,), (first, last, "blocks.*.down")]
         return [Precision("fp16", Int8({}, None, wide=wide)) for wide in wides]
     recipes = [
+        *[Int8(sizes, 128, by_rows=("blocks",))] * large,
+        *[Int8(sizes, 128, by_rows=("blocks.*.up", "blocks.*.down"), fine=(first,))] * large,
         Int8(sizes, 128),
         Int8(sizes, 128, fine=(first, last)),
         Int8(sizes, 32, wide=(first,)),
@@ -165,8 +174,11 @@ class _WithTower(_OwnNetworks):
         rest = self.names[1:]
         exact = [_FP32] * len(rest)
         if self._manifest.runtime == "onnxruntime" and precision == "int8":
+            sizes = self._calibration[0]
+            if _is_large(self._tower.network):
+                yield Precision("fp32", Int8(sizes, 128, by_rows=("blocks",))), *exact
             for block in (128, 32):
-                yield Precision("fp32", Int8(self._calibration[0], block)), *exact
+                yield Precision("fp32", Int8(sizes, block)), *exact
             return
         tower = half = Precision("fp16" if precision == "int8" else precision)
         if precision == "int8":

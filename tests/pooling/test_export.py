@@ -128,7 +128,12 @@ def without(prefix):
             {},
             "'vit', which is not a model of text alone",
         ),
-        ("plain", {"config": {"model_type": "clip"}}, {}, "not a model of text alone"),
+        (
+            "plain",
+            {"config": {"model_type": "clip", "vision_config": {}}},
+            {},
+            "not a model of text alone",
+        ),
         (
             "plain",
             {"config": {"quantization_config": {"quant_method": "awq"}}},

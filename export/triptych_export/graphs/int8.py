@@ -10,6 +10,8 @@ from torch.nn import functional
 from triptych_export.graphs.calibration import ChannelSizes
 
 _SMALLEST_BLOCK = 16
+# In place of a block's size: one scale for each output's weights, and one for each row.
+WHOLE_ROWS = -1
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,13 @@ class Int8:
     # Modules that get the smallest blocks, and modules that stay in floats.
     fine: tuple[str, ...] = ()
     wide: tuple[str, ...] = ()
+    # Modules that get `WHOLE_ROWS`, which rounds more and is over twice as fast on many rows.
+    by_rows: tuple[str, ...] = ()
 
     def label(self, floats: str) -> str:
         parts = [f"int8 in groups of {self.block}" if self.block else f"int8 weights in {floats}"]
+        if self.by_rows:
+            parts.append(f"by rows in {', '.join(self.by_rows)}")
         if self.fine:
             parts.append(f"of {_SMALLEST_BLOCK} in {', '.join(self.fine)}")
         if self.wide:
@@ -43,6 +49,8 @@ class Int8:
             return channels
         if _within(layer, self.fine):
             return _SMALLEST_BLOCK
+        if _within(layer, self.by_rows):
+            return WHOLE_ROWS
         return min(self.block, max(_SMALLEST_BLOCK, 1 << (channels - 1).bit_length()))
 
 
@@ -70,3 +78,15 @@ def quantise(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:
     scales = (blocks.abs().amax(-1) / 127).clamp(min=torch.finfo(torch.float32).tiny)
     codes = (blocks / scales[..., None]).round_().add_(128).to(torch.uint8)
     return codes, scales
+
+
+def quantise_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[out, in] -> int8 codes [in, out], and scales [out].
+
+    Without VNNI, the kernel adds the products of two neighbouring channels in 16 bits, and clips.
+    An activation's code is from 0 to 255, so the two weights' codes may add up to 128.
+    """
+    pairs = functional.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2)).sum(-1)
+    largest = torch.maximum(weight.abs().amax(1), pairs.abs().amax(1))
+    scales = (largest / 127).clamp(min=torch.finfo(torch.float32).tiny)
+    return (weight / scales[:, None]).round_().to(torch.int8).T, scales

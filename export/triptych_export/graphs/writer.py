@@ -65,12 +65,12 @@ class GraphWriter:
         return name
 
     def constant(self, *values: int) -> str:
-        return self._inline(np.array(values, np.int64))
+        return self.inline(np.array(values, np.int64))
 
     def scalar(self, value: float) -> str:
-        return self._inline(np.array(value, np.float32))
+        return self.inline(np.array(value, np.float32))
 
-    def _inline(self, array: npt.NDArray[Any]) -> str:
+    def inline(self, array: npt.NDArray[Any]) -> str:
         name = f"constant.{len(self._graph.initializer)}"
         self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
