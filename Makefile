@@ -58,6 +58,7 @@ bench: tensorrt
 
 bench-full: $(INSTALLED)
 	$(BIN)/triptych bench --only captions
+	$(BIN)/triptych bench --only pages
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

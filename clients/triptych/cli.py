@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from triptych.commands import building, calling, ranking, serving
+from triptych.commands import building, calling, ranking, reading, serving
 from triptych_contract.errors import TriptychError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ for command in (
     ranking.classify,
     ranking.score,
     ranking.rerank,
+    reading.ocr,
     serving.demo,
     serving.bench,
 ):

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias
 import grpc
 import numpy as np
 import numpy.typing as npt
-from tritonclient.grpc import service_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from triptych.results import Classification, Encoding, Generation, Ranked
+from triptych.results import Classification, Encoding, Generation, ModelInfo, Ranked
 from triptych.wire import as_list, make_request, read_response
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InternalError, InvalidRequest, TriptychError, from_wire
@@ -143,6 +143,27 @@ class Client:
             return Encoding.read(read_response(self._stub.ModelInfer(request, self._timeout_s)))
         except grpc.RpcError as error:
             raise self._explain(error.details(), error.code()) from None
+
+    def models(self) -> list[ModelInfo]:
+        """The exports that are ready, by name."""
+        try:
+            request = service_pb2.RepositoryIndexRequest(ready=True)
+            ready = {
+                one.name for one in self._stub.RepositoryIndex(request, self._timeout_s).models
+            }
+            found = []
+            for name in sorted(
+                n.removesuffix(layout.ENCODE) for n in ready if n.endswith(layout.ENCODE)
+            ):
+                outputs = []
+                if sees := name + layout.PREPROCESS in ready:
+                    request = service_pb2.ModelMetadataRequest(name=name + layout.PREPROCESS)
+                    outputs = self._stub.ModelMetadata(request, self._timeout_s).outputs
+                pages = any(one.name == layout.PAGE.name for one in outputs)
+                found.append(ModelInfo(name, name in ready, sees, pages))
+        except grpc.RpcError as error:
+            raise self._explain(error.details(), error.code()) from None
+        return found
 
     def _pieces(
         self, model: str, prompt: Prompt, options: dict[str, Any]

@@ -94,3 +94,13 @@ class Ranked:
     index: int
     score: float
     document: str
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """One export on a server."""
+
+    name: str
+    generates: bool
+    reads_images: bool
+    reads_pages: bool

@@ -18,6 +18,7 @@ from triptych_contract.manifest import (
 from triptych_contract.render import render
 from triptych_contract.settings import Settings
 from triptych_export import targets
+from triptych_export.deepseek.part import PagePart
 from triptych_export.encoders.part import EncoderPart
 from triptych_export.encoders.tracing import Untraceable
 from triptych_export.gate.checks import Gate
@@ -83,6 +84,8 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
         options.head or options.matryoshka or options.pooling == "step"
     ):
         raise TriptychError(f"{name} matches, and takes no --head, --matryoshka or --pooling step")
+    if isinstance(source, Source):
+        source = source.within(options.settings.get("context_tokens", 0))
     pooler = read_pooler(source.checkpoint, source.body(), options.pooler)
     job = _Job(name, source, pooler, repository, options)
     for target in preferred:
@@ -98,6 +101,11 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
             raise TriptychError(f"{why}, and the torch runtime has no int8") from error
         say(f"Falling back to the torch runtime: {why}")
         return job.export_for(*targets.candidates("torch", options.precision))
+
+
+def _with_room(one: Measurement) -> Measurement:
+    """The coarsest vision recipe must leave some of the limit to the language model after it."""
+    return replace(one, limit=0.75 * one.limit) if one.name.endswith(RELATIVE_ERROR) else one
 
 
 class _Job:
@@ -123,7 +131,8 @@ class _Job:
             self._checks = {"vision_tower": MatchingGate(source)}
         elif isinstance(source, Source) and not options.skip_verify:
             gate = Gate(source)
-            self._checks = {"vision_tower": gate.vision, "language_model": gate.language}
+            self._checks = dict.fromkeys(("vision_tower", "view_tower"), gate.vision)
+            self._checks["language_model"] = gate.language
 
     def export_for(self, target: targets.Target) -> Manifest:
         say(f"Exporting {self._name} with {target}")
@@ -160,6 +169,9 @@ class _Job:
                 parts = [EncoderPart(source.encoder, folder, manifest, Path(scratch), insist)]
             elif isinstance(source, MatchingSource):
                 parts = [MatchingPart(source.matching, folder, manifest)]
+            elif source.page_reader:
+                reader = PagePart(source.page_reader, folder, manifest)
+                parts = [reader, LanguagePart(source, reader, folder, manifest)]
             else:
                 vision = VisionPart(source.bridge, folder, manifest) if source.bridge else None
                 parts = [*filter(None, [vision]), LanguagePart(source, vision, folder, manifest)]
@@ -181,9 +193,14 @@ class _Job:
             found = self._check(part.names[0], folder, tried)
             if self._options.random_weights:
                 found = [one for one in found if one.name.endswith(RELATIVE_ERROR)]
+            judged = found
+            if "language_model" not in part.names and any(
+                p.int8 and p.int8.by_rows for p in recipe
+            ):
+                judged = [_with_room(one) for one in found]
             failures = "; ".join(
                 f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
-                for one in found
+                for one in judged
                 if not one.passed
             )
             if not failures:

@@ -6,6 +6,7 @@ from torch import nn
 from triptych_contract import layout
 from triptych_export.blip2 import Matching
 from triptych_export.bridge.stored import Bridge
+from triptych_export.deepseek.opening import PageReader
 from triptych_export.families import VisionTower
 from triptych_export.graphs.description import GraphSpec, Inputs
 from triptych_export.graphs.writer import Shape
@@ -56,6 +57,18 @@ def bridge_graphs(bridge: Bridge) -> list[GraphSpec]:
         _on_images("qformer", bridge.qformer, _features(bridge.tower), queries),
         _on_images("projection", bridge.projection, queries, rows),
     ]
+
+
+def page_graphs(reader: PageReader) -> list[GraphSpec]:
+    networks, width, found = reader.networks, reader.spec.query_width, []
+    for tower, flow in layout.PAGE_GRAPHS.values():
+        config = networks[tower].module.config
+        pixels, rows = (3, config.input_size, config.input_size), (config.num_rows, width)
+        found.append(_on_images(tower, networks[tower], pixels, rows))
+        found.append(_on_images(flow, networks[flow], rows, rows))
+    projection = networks["projection"]
+    gives = "separated_rows", projection.module.linear.out_features
+    return [*found, _on_images("projection", projection, ("rows", width), gives)]
 
 
 def matching_graphs(matching: Matching) -> list[GraphSpec]:

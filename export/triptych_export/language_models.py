@@ -1,6 +1,8 @@
 """A language model of a family that we generate with, alone in its checkpoint or part of one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +15,24 @@ from triptych_export.poolers.classifier import HEAD_KEYS, head_task
 from triptych_export.poolers.sentence_folder import apply_lower_case
 from triptych_export.tokenizer import open_tokenizer, stated_length
 from triptych_export.weights import Network, WeightFiles, check_weights
-from triptych_models import gpt2, opt, t5
+from triptych_models import gpt2, llama, opt, t5
 
 # Each family's config reader, and the BOS and end token that a silent config means.
 _FAMILIES = {
     "gpt2": (gpt2.Gpt2Config.read, 50256, 50256),
     "opt": (opt.read, 2, 2),
+    "llama": (llama.read, 1, 2),
+    "qwen2": (llama.read, None, None),
     "t5": (t5.T5Config.read, None, 1),
 }
+_NOT_IMPLEMENTED: dict[str, Callable[[dict[str, Any]], str | None]] = {
+    "llama": llama.not_implemented,
+    "opt": opt.not_implemented,
+    "qwen2": llama.not_implemented,
+    "t5": lambda _: None,
+}
+# A device's cache has a whole context for each sequence, and some models state 131,072.
+_USUAL_MOST_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -44,18 +56,29 @@ class LanguageModel:
     def networks(self) -> list[Network[Any]]:
         return [self.network, *filter(None, [self.encoder])]
 
+    def within(self, context_tokens: int) -> "LanguageModel":
+        """With no longer a context than this; 0 is the usual limit."""
+        if not context_tokens and not isinstance(self.network.module, llama.Llama):
+            return self
+        most = min(self.spec.context_tokens, context_tokens or _USUAL_MOST_CONTEXT)
+        return replace(self, spec=replace(self.spec, context_tokens=most))
+
 
 def generates(checkpoint: Checkpoint) -> bool:
-    """OPT and T5 that were made to embed or classify are served as any other encoder is."""
+    """Those made to embed or classify, or with options that we lack, are served as encoders."""
     values = checkpoint.config()
     kind, names = values.get("model_type"), " ".join(map(str, values.get("architectures") or []))
-    if kind not in ("opt", "t5"):
+    if not isinstance(kind, str) or kind not in _NOT_IMPLEMENTED:
         return kind == "gpt2"
     writes = any(word in names for word in ("CausalLM", "ConditionalGeneration", "LMHead"))
     other = values.get("auto_map") or checkpoint.modules()
-    return (
-        (writes or not names) and not other and not (kind == "opt" and opt.not_implemented(values))
-    )
+    return (writes or not names) and not other and not _NOT_IMPLEMENTED[kind](values)
+
+
+def valid_ids(vocab_size: int, *found: Any) -> list[int]:
+    """From configs' entries, each an id, a list of them or anything else."""
+    flat = [one for some in found for one in (some if isinstance(some, list) else [some])]
+    return list(dict.fromkeys(i for i in flat if type(i) is int and 0 <= i < vocab_size))
 
 
 def open_alone(checkpoint: Checkpoint) -> LanguageModel:
@@ -88,6 +111,11 @@ def open_within(checkpoint: Checkpoint, values: dict[str, Any], prefix: str) -> 
             # T5 has no last position, so it gets room for a source and an answer of its usual size.
             sizes = 2 * config.n_positions, config.d_model, config.num_decoder_layers
             heads = config.num_heads, config.d_kv
+        elif isinstance(config, llama.LlamaConfig):
+            weights = llama.weight_map(config, keys).under(prefix)
+            network = Network(llama.Llama(config), weights, files)
+            sizes = config.max_position_embeddings, config.hidden_size, config.num_hidden_layers
+            heads = config.kv_heads, config.head_size
         else:
             assert isinstance(config, gpt2.Gpt2Config)
             if classifies := bool(head_task(values)) and not prefix:
@@ -100,10 +128,7 @@ def open_within(checkpoint: Checkpoint, values: dict[str, Any], prefix: str) -> 
             heads = config.n_head, config.n_embd // config.n_head
     vocab_size = config.vocab_size
 
-    def ids(*found: Any) -> list[int]:
-        flat = [one for some in found for one in (some if isinstance(some, list) else [some])]
-        return list(dict.fromkeys(i for i in flat if type(i) is int and 0 <= i < vocab_size))
-
+    ids = partial(valid_ids, vocab_size)
     generation, outer = checkpoint.json("generation_config.json"), checkpoint.config()
     ends = generation.get("eos_token_id"), values.get("eos_token_id"), outer.get("eos_token_id")
     if prefix:

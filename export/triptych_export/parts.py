@@ -54,7 +54,12 @@ class Part(Protocol):
     def write(self, graph: str, precision: Precision) -> None: ...
 
 
-class _OwnNetworks:
+class Eyes(Protocol):
+    def calibration_rows(self) -> Tensor:
+        """Some pictures as the language model receives them, [pictures, rows, width]."""
+
+
+class OwnNetworks:
     """A part made of the networks in `triptych_models`."""
 
     def __init__(self, graphs: Sequence[GraphSpec], repository: Path, manifest: Manifest) -> None:
@@ -67,15 +72,15 @@ class _OwnNetworks:
         write_graph(self._graphs[graph], precision, self._repository, self._manifest)
 
 
-class LanguagePart(_OwnNetworks):
+class LanguagePart(OwnNetworks):
     def __init__(
-        self, source: Source, vision: "VisionPart | None", repository: Path, manifest: Manifest
+        self, source: Source, vision: Eyes | None, repository: Path, manifest: Manifest
     ) -> None:
         self._vision = vision
         self._source = source
         self._network = source.language_model.network
         self._spec = manifest.language
-        self._runtime = manifest.runtime
+        self._runtime = layout.runtime_of(manifest, "language_model")
         folder = layout.version_folder(repository, manifest.name, layout.LANGUAGE_MODEL)
         source.language_model.tokenizer.save(str(folder / layout.TOKENIZER_FILE), False)
         np.save(
@@ -90,10 +95,17 @@ class LanguagePart(_OwnNetworks):
         if (precision, self._runtime) == ("fp32", "onnxruntime"):
             # On some processors, fp32's own rounding takes GPT-2's logits just past their limit.
             return [(one,) * len(self.names) for one in (_FP32, Precision(in_parts=True))]
+        if (precision, self._runtime) == ("int8", "torch"):  # In an export for TensorRT.
+            precision = "fp16"
         if precision != "int8":
             return [(Precision(precision),) * len(self.names)]
         on_cpu = self._runtime == "onnxruntime"
         sizes = self._calibrate() if on_cpu else [{}] * len(self.names)
+        if self._spec.has_experts:
+            # A rounding error before the router can change its choice, which is a large error.
+            others = ("*.qkv", "*.attention_out", "*.mlp", "head")
+            ladder = Int8(sizes[0], 128), Int8(sizes[0], 32), Int8(sizes[0], 32, wide=others)
+            return [(Precision("fp32", one),) for one in ladder]
         networks = self._source.language_model.networks
         ladders = [
             _int8_ladder(network, some, _is_large(self._network))
@@ -135,6 +147,11 @@ class LanguagePart(_OwnNetworks):
         return [calibrate(self._network, *inputs)[0], encoder_sizes]
 
 
+def early_blocks(network: Network[Any]) -> tuple[str, ...]:
+    """The first sixth, whose errors all later blocks magnify."""
+    return (f"blocks.[0-{min(9, max(0, len(network.module.blocks) // 6 - 1))}]",)
+
+
 def _is_large(network: Network[Any]) -> bool:
     return sum(map(Tensor.numel, network.module.parameters())) >= _LEAST_WEIGHTS_FOR_ROWS
 
@@ -150,8 +167,7 @@ def _int8_ladder(network: Network[Any], sizes: ChannelSizes, large: bool) -> lis
         wides = [(), (first,), (first, last, "blocks.*.down")]
         return [Precision("fp16", Int8({}, None, wide=wide)) for wide in wides]
     recipes = [
-        *[Int8(sizes, 128, by_rows=("blocks",))] * large,
-        *[Int8(sizes, 128, by_rows=("blocks.*.up", "blocks.*.down"), fine=(first,))] * large,
+        *[Int8(sizes, 128, by_rows=("blocks",), grouped=early_blocks(network))] * large,
         Int8(sizes, 128),
         Int8(sizes, 128, fine=(first, last)),
         Int8(sizes, 32, wide=(first,)),
@@ -161,7 +177,7 @@ def _int8_ladder(network: Network[Any], sizes: ChannelSizes, large: bool) -> lis
     return [Precision("fp32", recipe) for recipe in recipes]
 
 
-class _WithTower(_OwnNetworks):
+class _WithTower(OwnNetworks):
     """The tower, then graphs that are a small share of the work."""
 
     def __init__(
@@ -176,7 +192,8 @@ class _WithTower(_OwnNetworks):
         if self._manifest.runtime == "onnxruntime" and precision == "int8":
             sizes = self._calibration[0]
             if _is_large(self._tower.network):
-                yield Precision("fp32", Int8(sizes, 128, by_rows=("blocks",))), *exact
+                early = early_blocks(self._tower.network)
+                yield Precision("fp32", Int8(sizes, 128, wide=early, by_rows=("blocks",))), *exact
             for block in (128, 32):
                 yield Precision("fp32", Int8(sizes, block)), *exact
             return

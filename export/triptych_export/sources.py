@@ -1,7 +1,7 @@
-"""What a SOURCE holds: a language model, alone or behind a bridge; an encoder; or a matcher."""
+"""What a SOURCE holds: a language model, perhaps with eyes; an encoder; or a matcher."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from triptych_contract.errors import TriptychError
@@ -9,6 +9,8 @@ from triptych_contract.manifest import LanguageSpec, MatchingSpec, Origin, Visio
 from triptych_export import STARTER, STARTER_FOLDER, blip2
 from triptych_export.bridge import stored
 from triptych_export.checkpoint import Checkpoint, open_checkpoint
+from triptych_export.deepseek.layouts import is_deepseek_ocr2
+from triptych_export.deepseek.opening import PageReader, open_deepseek
 from triptych_export.encoders.source import Encoder, open_encoder
 from triptych_export.language_models import LanguageModel, generates, open_alone
 from triptych_export.poolers.pooler import Body
@@ -45,6 +47,10 @@ class EncoderSource(_Located):
 class Source(_Located):
     language_model: LanguageModel
     bridge: stored.Bridge | None = None
+    page_reader: PageReader | None = None
+
+    def within(self, context_tokens: int) -> "Source":
+        return replace(self, language_model=self.language_model.within(context_tokens))
 
     def body(self) -> Body:
         spec = self.language_spec()
@@ -56,7 +62,7 @@ class Source(_Located):
 
     def vision_spec(self) -> VisionSpec | None:
         if not self.bridge:
-            return None
+            return self.page_reader.spec if self.page_reader else None
         config, placeholder = (
             self.bridge.qformer.module.config,
             blip2.placeholder_id(self.checkpoint),
@@ -103,6 +109,9 @@ def open_any_source(
         if isinstance(opened := blip2.open_blip2(checkpoint), blip2.Matching):
             return MatchingSource(*place, checkpoint, opened)
         return Source(*place, checkpoint, opened.language_model, opened)
+    if is_deepseek_ocr2(checkpoint.config()):
+        reader, language = open_deepseek(checkpoint)
+        return Source(*place, checkpoint, language, page_reader=reader)
     if generates(checkpoint):
         return Source(*place, checkpoint, open_alone(checkpoint))
     return EncoderSource(*place, checkpoint, open_encoder(checkpoint, trust_remote_code))

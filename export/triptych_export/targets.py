@@ -47,6 +47,9 @@ class Target:
 def settings_for(manifest: Manifest, given: Mapping[str, int]) -> dict[str, int]:
     """What to store. An engine's limits always are, so that they outlive our defaults."""
     spec, for_gpu = manifest.language, manifest.build.gpu or manifest.runtime == "tensorrt"
+    given = {
+        key: value for key, value in given.items() if key != "context_tokens"
+    }  # It is in spec.
     if manifest.encoder:
         return {**(_GPU_ENCODER if for_gpu else _CPU_ENCODER), **given}
     if manifest.matching:
@@ -109,7 +112,7 @@ def engine_ranges(manifest: Manifest, graph: str) -> list[Range]:
         queries = manifest.vision.rows_per_image if manifest.vision else 0
         return [*grid_shapes.profiles(manifest.language.context_tokens, queries)]
     if graph != "language_model":
-        return [[{"images": count} for count in (1, 2, layout.MAX_BATCH_IMAGES)]]
+        return [[{"images": count} for count in (1, 2, layout.max_batch(manifest))]]
     shapes = StepShapes(manifest.language, settings)
     return [[shapes.sizes(shape) for shape in profile] for profile in shapes.profiles()]
 

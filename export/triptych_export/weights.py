@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -24,6 +24,9 @@ class _Entry:
     shape: tuple[int, ...]
     dtype: str
     mapped: Tensor | None = None
+    # Where it is known by another name: its own, and the part of that tensor which it is.
+    key: str | None = None
+    part: tuple[int, slice] | None = None
 
 
 class WeightFiles:
@@ -48,12 +51,30 @@ class WeightFiles:
                 return WeightFiles(folder / shard for shard in shards)
         raise TriptychError(f"{folder} has no model.safetensors or pytorch_model.bin")
 
+    def rename(self, key: str, name: str) -> None:
+        entry = self.entries.pop(key)
+        self.entries[name] = replace(entry, key=entry.key or key)
+
+    def unstack(self, key: str, names: Sequence[Sequence[str]]) -> None:
+        """Take [items, rows, ...] for its items, each cut into as many parts as it has names."""
+        entry = self.entries.pop(key)
+        for item, some in enumerate(names):
+            size = entry.shape[1] // len(some)
+            for index, name in enumerate(some):
+                part = item, slice(index * size, (index + 1) * size)
+                shape = (size, *entry.shape[2:])
+                self.entries[name] = replace(entry, shape=shape, key=entry.key or key, part=part)
+
     def read(self, key: str) -> Tensor:
         entry = self.entries[key]
-        tensor = entry.mapped
-        if tensor is None:
+        if entry.mapped is not None:
+            tensor = entry.mapped[entry.part or ...]
+        else:
             with safe_open(entry.path, "pt") as file:
-                tensor = file.get_tensor(key)
+                stored = entry.key or key
+                tensor = (
+                    file.get_slice(stored)[entry.part] if entry.part else file.get_tensor(stored)
+                )
         tensor = tensor.float()
         if not (tensor.sum().isfinite() or tensor.isfinite().all()):  # The first is far quicker.
             raise TriptychError(f"weight {key} in {entry.path.name} holds NaN or infinity")

@@ -19,6 +19,8 @@ TEXT_PIPELINE = "_text_pipeline"
 IMAGE_PIPELINE = "_image_pipeline"
 
 MAX_BATCH_IMAGES = 8
+# Of a page's tiles or views. In an engine, each view's attention scores can take 800 MB.
+MAX_BATCH_VIEWS = 4
 # Bounds the hidden states that one ensemble request puts in shared memory.
 MAX_PIECE_ROWS = 1024
 ENGINE_SUFFIX = ".plan"
@@ -26,6 +28,8 @@ MODULE_SUFFIX = ".json"
 CHECKPOINT_SUFFIX = ".checkpoint"
 TOKENIZER_FILE = "tokenizer.json"
 TOKEN_EMBEDDINGS_FILE = "token_embeddings.npy"
+# A page's two sizes have graphs of their own, so that every shape but the batch's is fixed.
+PAGE_GRAPHS = {"view": ("view_tower", "view_flow"), "tile": ("tile_tower", "tile_flow")}
 GRAPH_HOMES = {
     "language_model": LANGUAGE_MODEL,
     "source_encoder": LANGUAGE_MODEL,
@@ -35,13 +39,18 @@ GRAPH_HOMES = {
     "matcher": ENCODE,
     "vision_tower": VISION_ENCODER,
     "qformer": VISION_ENCODER,
+    **{graph: VISION_ENCODER for chain in PAGE_GRAPHS.values() for graph in chain},
     "projection": PROJECTION,
 }
 FEATURES = "features"
+# The RGB bytes of a page's tiles and then of its view: a quarter the size of pixel values.
+PAGE = TensorSpec("page", "UINT8", (-1, -1))
 # The names of each image graph's input and output.
 IMAGE_GRAPH_TENSORS = {
     "vision_tower": ("pixel_values", "features"),
     "qformer": ("features", "queries"),
+    **{tower: ("pixel_values", "features") for tower, _ in PAGE_GRAPHS.values()},
+    **{flow: ("features", "queries") for _, flow in PAGE_GRAPHS.values()},
     "projection": ("queries", "image_rows"),
 }
 # The outputs of each graph that runs on a grid of lines and columns, with no cache.
@@ -56,8 +65,16 @@ MATCHING_GRAPHS = ("image_branch", "text_branch", "matcher")
 
 def graphs_in(manifest: Manifest, role: str) -> list[str]:
     """Those of an image stage. Matching reads the tower's output, so its stage stops there."""
-    graphs = [graph for graph in IMAGE_GRAPH_TENSORS if GRAPH_HOMES[graph] == role]
-    return graphs[:1] if manifest.matching else graphs
+    if role == PROJECTION:
+        return ["projection"]
+    if manifest.tiling:
+        return [graph for chain in PAGE_GRAPHS.values() for graph in chain]
+    return ["vision_tower"] if manifest.matching else ["vision_tower", "qformer"]
+
+
+def max_batch(manifest: Manifest) -> int:
+    """Of the vision graphs."""
+    return MAX_BATCH_VIEWS if manifest.tiling else MAX_BATCH_IMAGES
 
 
 def version_folder(repository: Path, name: str, role: str) -> Path:
@@ -78,9 +95,14 @@ def pooler_path(repository: Path, name: str) -> Path:
 
 
 def runtime_of(manifest: Manifest, graph: str) -> str:
-    """One matrix product is not worth the gigabyte that torch and CUDA take in its stage."""
-    light = manifest.runtime == "torch" and graph == "projection"
-    return "onnxruntime" if light else manifest.runtime
+    """One matrix product is not worth the gigabyte that torch and CUDA take in its stage.
+
+    ONNX has no standard operator for experts, so an engine would compute all of them.
+    """
+    if graph == "projection" and (manifest.runtime == "torch" or manifest.tiling):
+        return "onnxruntime"
+    sparse = graph == "language_model" and manifest.language.has_experts
+    return "torch" if sparse and manifest.runtime == "tensorrt" else manifest.runtime
 
 
 @dataclass(frozen=True)
@@ -147,6 +169,8 @@ def stages(manifest: Manifest) -> dict[str, Stage]:
         side, rows = vision.pixels.size, vision.rows_per_image
         pixels = TensorSpec("pixels", "FP32", (-1, 3, side, side))
         seen = TensorSpec("queries", "FP32", (-1, rows, vision.query_width))
+        if vision.tiling:
+            pixels, seen = PAGE, TensorSpec("queries", "FP32", (-1, -1, vision.query_width))
         if sizes := manifest.matching:
             seen = TensorSpec(FEATURES, "FP32", (-1, sizes.feature_rows, sizes.feature_width))
         else:

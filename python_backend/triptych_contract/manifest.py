@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.pixels import PixelRecipe
+from triptych_contract.pixels import PixelRecipe, Tiling
 from triptych_contract.pooler import PoolerSpec
 
 # What an older version lacks means what its default means. Version 2 added `build`, `encoder` and
-# `pooler`; version 3, `matching`, `decoder_start_id` and `placeholder_id`.
+# `pooler`; version 3, `matching` and the fields with defaults in `LanguageSpec` and `VisionSpec`.
 FORMAT_VERSION = 3
 SUFFIX = ".manifest.json"
 RUNTIMES = ("onnxruntime", "torch", "tensorrt")
@@ -34,6 +34,8 @@ class LanguageSpec:
 
     With a `decoder_start_id` it is an encoder and a decoder, as T5 is. The prompt is then the
     encoder's source, whose keys and values for cross-attention are a sequence's first cache rows.
+
+    `heads` counts those of the cache. `repeatable_ids` are spared by a windowed n-gram rule.
     """
 
     vocab_size: int
@@ -45,6 +47,8 @@ class LanguageSpec:
     bos_id: int | None
     eos_ids: list[int]
     decoder_start_id: int | None = None
+    has_experts: bool = False
+    repeatable_ids: list[int] = field(default_factory=list)
 
     @property
     def reads_source(self) -> bool:
@@ -75,12 +79,16 @@ class EncoderSpec:
 
 @dataclass(frozen=True)
 class VisionSpec:
-    """`placeholder_id` is the token that transformers' processor puts in the image's place."""
+    """`placeholder_id` is the token that transformers' processor puts in the image's place.
+
+    With `tiling`, `pixels` and `rows_per_image` are those of a page that has no tiles.
+    """
 
     pixels: PixelRecipe
     rows_per_image: int
     query_width: int
     placeholder_id: int | None = None
+    tiling: Tiling | None = None
 
 
 @dataclass(frozen=True)
@@ -135,6 +143,10 @@ class Manifest:
     def generates(self) -> bool:
         return not (self.encoder or self.matching)
 
+    @property
+    def tiling(self) -> Tiling | None:
+        return self.vision.tiling if self.vision else None
+
 
 def check_name(name: str) -> str:
     """Names become folders, URL paths and strings in config.pbtxt, so they stay plain."""
@@ -179,7 +191,10 @@ def read_manifest(repository: Path, name: str) -> Manifest:
 
 def _from_json(values: dict[str, Any]) -> Manifest:
     if (vision := values["vision"]) is not None:
-        vision = VisionSpec(**{**vision, "pixels": PixelRecipe(**vision["pixels"])})
+        tiling = vision.get("tiling") and Tiling(**vision["tiling"])
+        vision = VisionSpec(
+            **vision | {"pixels": PixelRecipe(**vision["pixels"]), "tiling": tiling}
+        )
     nested = {
         "source": Origin(**values["source"]),
         "language": LanguageSpec(**values["language"]),

@@ -12,3 +12,14 @@ class PixelRecipe:
     rescale: float
     mean: list[float]
     std: list[float]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """For a page: a view of all of it on `background`, and if it is larger than one tile, tiles."""
+
+    tile_size: int
+    least_tiles: int
+    most_tiles: int
+    rows_per_tile: int
+    background: list[int]

@@ -40,6 +40,8 @@ def _tensors(kind: str, specs: list[TensorSpec], optional: bool, batched: bool) 
         data_type = "STRING" if spec.datatype == "BYTES" else spec.datatype
         dims = list(spec.dims[1:] if batched else spec.dims)
         tail = " optional: true" if optional else ""
+        if batched and kind == "input" and -1 in dims:
+            tail += " allow_ragged_batch: true"
         rows.append(f'  {{ name: "{spec.name}" data_type: TYPE_{data_type} dims: {dims}{tail} }}')
     return [f"{kind} [", ",\n".join(rows), "]"]
 

@@ -33,6 +33,7 @@ class Settings:
     max_batch_tokens: int = _setting(256)
     max_mixed_prefill_tokens: int = _setting(64)
     cache_tokens: int = _setting(16384)
+    context_tokens: int = _setting(0, least=0)
     max_encoder_tokens: int = _setting(8192)
     image_cache_bytes: int = _setting(256 * _MIB, least=0, most=2**40)
     cuda_graphs: int = _setting(1, least=0, most=1)

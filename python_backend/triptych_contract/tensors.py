@@ -9,6 +9,7 @@ NUMPY_TYPES = {
     "BYTES": "object",
     "FP32": "float32",
     "INT32": "int32",
+    "UINT8": "uint8",
     "UINT64": "uint64",
 }
 
@@ -47,10 +48,10 @@ GENERATE_INPUTS = [
     *_scalars("FP32", "temperature", "top_p"),
     *_scalars("FP32", "repetition_penalty", "frequency_penalty", "presence_penalty"),
     *_scalars("UINT64", "seed"),
-    *_scalars("INT32", "num_beams"),
+    *_scalars("INT32", "num_beams", "no_repeat_ngram_size", "no_repeat_window"),
     *_scalars("FP32", "length_penalty"),
     *_lists("BYTES", "stop_words"),
-    *_scalars("BOOL", "ignore_eos", "stream", "logprobs", "prompt_logprobs"),
+    *_scalars("BOOL", "ignore_eos", "stream", "logprobs", "prompt_logprobs", "fit_max_tokens"),
 ]
 GENERATE_OUTPUTS = [
     *_scalars("BYTES", "text_output", "finish_reason"),

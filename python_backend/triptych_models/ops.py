@@ -51,7 +51,10 @@ class Activation(nn.Module):
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, bias: Tensor | None
 ) -> Tensor:
-    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(-3, -2) for x in (q, k, v))
+    size = q.shape[-1] // heads
+    q, k, v = (x.unflatten(-1, (-1, size)).transpose(-3, -2) for x in (q, k, v))
+    if (group := heads // k.shape[-3]) > 1:
+        k, v = (x.repeat_interleave(group, dim=-3) for x in (k, v))
     bias = None if bias is None else bias.to(q.dtype)
     mixed = functional.scaled_dot_product_attention(q, k, v, bias, scale=scale)
     return mixed.transpose(-3, -2).flatten(-2)
@@ -72,23 +75,51 @@ class Attention(nn.Module):
         return _attend(q, k, v, self.heads, self.scale, bias)
 
 
+def flow_mask(count: int) -> Tensor:
+    """Whether a row, of `count` image rows and then as many queries, sees another."""
+    places = torch.arange(2 * count, device="cpu")
+    return (places < count) | (places <= places[:, None])
+
+
+class FlowAttention(Attention):
+    """Image rows see each other, and a query sees them and the queries up to itself.
+
+    q, k and v side by side [batch, 2 * count, ...] -> like q.
+    """
+
+    def __init__(self, heads: int, kv_heads: int, head_size: int, count: int) -> None:
+        super().__init__(heads, head_size)
+        self.kv_heads = kv_heads
+        self.widths = [n * head_size for n in (heads, kv_heads, kv_heads)]
+        self.mask = nn.Buffer(torch.where(flow_mask(count), 0.0, -torch.inf), persistent=False)
+
+    def forward(self, qkv: Tensor) -> Tensor:  # type: ignore[override]
+        q, k, v = qkv.split(self.widths, -1)
+        return super().forward(q, k, v, self.mask)
+
+
 class _OnTheCache(nn.Module):
-    def __init__(self, layer: int, heads: int, head_size: int, scale: float) -> None:
+    """With `kv_heads`, neighbouring heads share their keys and values."""
+
+    def __init__(
+        self, layer: int, heads: int, head_size: int, scale: float, kv_heads: int | None = None
+    ) -> None:
         super().__init__()
         self.layer = layer
         self.heads = heads
+        self.kv_heads = kv_heads or heads
         self.head_size = head_size
         self.scale = scale
 
 
 class CausalAttention(_OnTheCache):
-    """Each row sees its own sequence up to itself: qkv [..., rows, 3 * width] -> [..., width].
+    """Each row sees its own sequence up to itself: q, k and v side by side -> like q.
 
     Here a sequence comes whole. A runtime's lowering keeps the earlier rows in a KV cache.
     """
 
     def forward(self, qkv: Tensor, bias: Tensor | None = None) -> Tensor:
-        q, k, v = qkv.chunk(3, dim=-1)
+        q, k, v = qkv.split([n * self.head_size for n in (self.heads, *[self.kv_heads] * 2)], -1)
         later = qkv.new_full((qkv.shape[-2],) * 2, -torch.inf).triu(1)
         return _attend(q, k, v, self.heads, self.scale, later if bias is None else later + bias)
 

@@ -15,18 +15,25 @@ from torch.nn import functional
 
 from triptych_contract.errors import TriptychError
 from triptych_models import ops
+from triptych_models.experts import Experts
+from triptych_models.flow import Flow, FlowConfig
 from triptych_models.gpt2 import Gpt2, Gpt2Config
+from triptych_models.llama import Llama, LlamaConfig
 from triptych_models.matching import ImageBranch, Matcher, MatchingConfig, TextBranch
 from triptych_models.qformer import QFormer, QFormerConfig
+from triptych_models.sam import Sam, SamConfig
 from triptych_models.t5 import T5Config, T5Decoder, T5Encoder
 from triptych_models.vit import Vit, VitConfig
 
 _SHARD_BYTES = 2**29
 _FAMILIES: dict[str, tuple[Callable[..., nn.Module], type]] = {
+    "Flow": (Flow, FlowConfig),
     "Gpt2": (Gpt2, Gpt2Config),
     "ImageBranch": (ImageBranch, MatchingConfig),
+    "Llama": (Llama, LlamaConfig),
     "Matcher": (Matcher, MatchingConfig),
     "QFormer": (QFormer, QFormerConfig),
+    "Sam": (Sam, SamConfig),
     "T5Decoder": (T5Decoder, T5Config),
     "T5Encoder": (T5Encoder, T5Config),
     "TextBranch": (TextBranch, MatchingConfig),
@@ -134,6 +141,8 @@ def _parameters(
     for name, _ in skeleton.named_parameters():
         owner = skeleton.get_submodule(name.rpartition(".")[0])
         dtype = types.products if isinstance(owner, _PRODUCTS) else types.stream
+        if isinstance(owner, Experts):  # Rounding the router would change its choices.
+            dtype = torch.float32 if name.endswith(".router") else types.products
         yield name, special.pop(name) if name in special else read(name).to(dtype)
 
 

@@ -12,8 +12,9 @@ from torch import Tensor
 class Stored:
     """A parameter's key in the checkpoint, and how it is made from what is stored there.
 
-    It may be stored [in, out]; have the rows of the keys in `joined` after its own; or leave out
-    so many rows `before` and `after` its own. Last, it is multiplied by `factor`.
+    It may be stored [in, out]; have the rows of the keys in `joined` after its own, in equal parts
+    or by `shares`; or leave out so many rows `before` and `after` its own. Last, it is multiplied
+    by `factor`. Or else it is stored in another `shape`, from which `convert` makes it.
     """
 
     key: str
@@ -22,12 +23,16 @@ class Stored:
     before: int = 0
     after: int = 0
     factor: float = 1.0
+    shares: tuple[int, ...] = ()
+    shape: tuple[int, ...] = ()
+    convert: Callable[[Tensor], Tensor] | None = None
 
     def shapes(self, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
         """What the checkpoint must hold for a parameter of this shape."""
         keys = (self.key, *self.joined)
-        whole = (self.before + shape[0] // len(keys) + self.after, *shape[1:])
-        return dict.fromkeys(keys, whole[:: -1 if self.transposed else 1])
+        shares, order = self.shares or (1,) * len(keys), -1 if self.transposed else 1
+        rows = (self.before + shape[0] * share // sum(shares) + self.after for share in shares)
+        return {k: self.shape or (n, *shape[1:])[::order] for k, n in zip(keys, rows, strict=True)}
 
     def value(self, read: Callable[[str], Tensor]) -> Tensor:
         tensor = read(self.key).T if self.transposed else read(self.key)
@@ -35,6 +40,8 @@ class Stored:
             tensor = torch.cat([tensor, *map(read, self.joined)])
         if self.before or self.after:
             tensor = tensor[self.before : len(tensor) - self.after].clone()
+        if self.convert:
+            tensor = self.convert(tensor)
         return (tensor if self.factor == 1 else tensor * self.factor).contiguous()
 
 

@@ -2,10 +2,18 @@ from functools import cache, partial
 
 import pytest
 
-from support import blip2
+from support import blip2, deepseek
 from support.serving import served
 from triptych_export.export import ExportOptions, export
 
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 SAVERS = {
     "opt": blip2.save_opt,
     "flan": blip2.save_t5,
@@ -14,6 +22,9 @@ SAVERS = {
     # As the -coco models are, it is made for larger pictures.
     "blip2-t5": partial(blip2.save_blip2, kind="t5", side=42),
     "itm": blip2.save_matching,
+    "ocr": deepseek.save_ocr,
+    "llama": partial(deepseek.save_llama, tie_word_embeddings=True, rope_parameters=LLAMA_3),
+    "qwen2": partial(deepseek.save_llama, kind="Qwen2", hidden_size=60),
 }
 
 
@@ -44,5 +55,17 @@ def exported(checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(exported):
-    with served(*map(exported, ("opt", "flan", "blip2-opt", "blip2-t5", "itm"))) as running:
+    names = "opt", "flan", "blip2-opt", "blip2-t5", "itm", "llama", "ocr"
+    with served(*map(exported, names)) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def reader(checkpoint):
+    return deepseek.Reference(checkpoint("ocr"))
+
+
+@pytest.fixture(scope="session")
+def pages_read(reader):
+    cases = zip(deepseek.PROMPTS, deepseek.PAGES, strict=True)
+    return [(reader.rows(page), reader.generate(text, page)) for text, page in cases]

@@ -1,4 +1,4 @@
-"""OPT, T5 and BLIP-2 with each, through the server at fp32, against transformers."""
+"""OPT, T5, BLIP-2 with each, and Llama, through the server at fp32, against transformers."""
 
 import base64
 
@@ -13,7 +13,7 @@ from support.serving import file_of, together
 from triptych import InvalidRequest
 
 SEEING = ["blip2-opt", "blip2-t5"]
-ALL = ["opt", "flan", *SEEING]
+ALL = ["opt", "flan", "llama", *SEEING]
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -74,6 +74,8 @@ def test_the_processors_ids_and_pixels_and_stored_rows_stand_for_the_image(serve
     [
         {"repetition_penalty": 1.6},
         {"repetition_penalty": 1.6, "num_beams": 3},
+        {"no_repeat_ngram_size": 1},
+        {"no_repeat_ngram_size": 2, "num_beams": 3},
         {"min_tokens": 9, "num_beams": 2},
         {"num_beams": 4, "max_tokens": 1},
     ],
@@ -110,6 +112,8 @@ def test_a_stop_string_ends_a_beam(server):
         ("opt", {"num_beams": 33}, "max_batch_sequences is 32"),
         ("opt", {"num_beams": 2, "temperature": 1}, "cannot sample"),
         ("opt", {"num_beams": 2, "length_penalty": np.nan}, "length_penalty must be"),
+        ("opt", {"no_repeat_ngram_size": 257}, "no_repeat_ngram_size must be from 0 to 256"),
+        ("opt", {"no_repeat_window": 5}, "no_repeat_ngram_size must be from 1 to 5"),
         ("flan", {"prompt_logprobs": True}, "prompt_logprobs cannot be used"),
         ("flan", {"max_tokens": blip2.CONTEXT}, "exceeds the context of 160"),
         ("blip2-opt", {"prompt": "<image> a", "image": PICTURES[0]}, "the image's placeholder"),

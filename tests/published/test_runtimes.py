@@ -1,9 +1,9 @@
-"""T5, beams and matching on the device runtimes, under a CUDA graph's rules and through Triton."""
+"""The published kinds on the device runtimes, under a CUDA graph's rules and through Triton."""
 
 import numpy as np
 import pytest
 
-from support import blip2
+from support import blip2, deepseek
 from support.engines import build_at_max
 from support.pretend_gpu import pretend_gpu, pretending_copy
 from support.serving import served
@@ -70,3 +70,33 @@ def test_every_graph_builds_in_fp16_at_opt_and_max(exported, name):
     manifest = read_manifest(repository, name)
     assert set(manifest.precisions.values()) == {"fp16"}
     assert len(build_at_max(repository, manifest)) == (4 if name == "itm" else 5)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES[1:])
+def test_grouped_heads_and_rotary_positions_in_captured_steps(exported, published, runtime):
+    with pretend_gpu(repository := exported("qwen2", runtime)):
+        bench = Bench(repository, max_batch_sequences=4, max_batch_tokens=32)
+    reference = published("qwen2")
+    answers = [
+        bench.generate(reference.tokenizer.encode(t), 12, eos_ids=[256]) for t in blip2.TEXTS
+    ]
+    bench.drain()
+    assert [one.ids for one in answers] == [reference.generate(text)[1] for text in blip2.TEXTS]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", ["torch", "tensorrt"])
+def test_pages_equal_transformers_through_the_server(exported, pages_read, tmp_path, runtime):
+    repository = pretending_copy(exported("ocr", runtime), tmp_path / "models")
+    with served(repository, max_batch_sequences=4) as server:
+        deepseek.check_pages(server.client, "ocr", pages_read)
+
+
+@pytest.mark.slow
+def test_experts_in_captured_steps(exported, reader):
+    with pretend_gpu(repository := exported("ocr", "torch")):
+        bench = Bench(repository, max_batch_sequences=4, max_batch_tokens=32)
+    texts, ends = blip2.TEXTS, [deepseek.EOS]
+    answers = [bench.generate(bench.tokenizer.encode(t).ids, 12, eos_ids=ends) for t in texts]
+    bench.drain()
+    assert [one.ids for one in answers] == [reader.generate(text)[1] for text in texts]

@@ -14,13 +14,14 @@ def test_it_answers_as_the_graph_does_and_forgets_the_least_recently_used(room, 
     seen, recent, hits = [], [], 0
 
     def graph(batch):
-        seen.extend(batch[:, 0].tolist())
-        return batch.repeat(3, axis=1)
+        seen.extend(item[0] for item in batch)
+        return [item.repeat(3) for item in batch]
 
     cache = ImageCache(graph, room * ROW_BYTES + 5)
     for items in batches:
         seen.clear()
-        assert cache(np.array(items, np.float32)[:, None]).tolist() == [[n] * 3 for n in items]
+        found = cache(np.array(items, np.float32)[:, None])
+        assert [rows.tolist() for rows in found] == [[n] * 3 for n in items]
         assert seen == [item for item in dict.fromkeys(items) if item not in recent]
         hits += len(items) - len(seen)
         recent = list(dict.fromkeys([*reversed(items), *recent]))[:room]

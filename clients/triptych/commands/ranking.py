@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from triptych.client import Client
 from triptych.commands.options import Input, Json, Model, Truncate, Url, texts_from
+from triptych.progress import one_line
 from triptych_contract.errors import TriptychError
 
 Texts = Annotated[list[str] | None, Argument()]
@@ -47,7 +48,7 @@ def classify(
         elif one.span is None:
             print(f"{one.label}\t{one.score:.4f}")
         elif word := items[one.index][slice(*one.span)]:
-            print(f"{one.index}\t{_one_line(word)}\t{one.label}\t{one.score:.4f}")
+            print(f"{one.index}\t{one_line(word)}\t{one.label}\t{one.score:.4f}")
 
 
 def score(
@@ -100,7 +101,7 @@ def rerank(
             model, query, documents, top_n=top_n, score_method=method, truncate=truncate
         )
     for one in ranked:
-        plain = f"{one.index}\t{one.score:.6g}\t{_one_line(one.document)}"
+        plain = f"{one.index}\t{one.score:.6g}\t{one_line(one.document)}"
         print(json.dumps(dataclasses.asdict(one)) if as_json else plain)
 
 
@@ -111,8 +112,3 @@ def _query_and_documents(
     if not documents or (has_query and not texts):
         raise TriptychError("give a query, then documents as arguments or with --input")
     return texts[0] if has_query else None, documents
-
-
-def _one_line(text: str) -> str:
-    """A tab, a line break or a terminal's escape in a text must not pass for our own."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -75,21 +75,25 @@ def bench(
         Path | None, Option(help="For the encoders: a CSV with a text column.")
     ] = None,
     only: Annotated[
-        str | None, Option(help="generation or pooling; or captions, at full size.")
+        str | None, Option(help="generation or pooling; or at full size, captions or pages.")
     ] = None,
 ) -> None:
     """Time the server beside its peers: on the GPU if there is one, else on the CPU.
 
     Example: triptych bench --rounds 5 --texts banking77_test.csv
     """
-    from triptych.bench import captions, gpu, pooling, run
+    from triptych.bench import captions, gpu, pages, pooling, run
     from triptych_backend.runtime.device.hardware import gpu_name
 
-    if only not in (None, "generation", "pooling", "captions"):
-        raise TriptychError(f"--only takes generation, pooling or captions, not {quote(only)}")
+    if only not in (None, "generation", "pooling", "captions", "pages"):
+        raise TriptychError(
+            f"--only takes generation, pooling, captions or pages, not {quote(only)}"
+        )
     lines, report = pooling.read_texts(texts), {}
     if only == "captions":
         print(captions.format_caption_report(report := captions.run_caption_benchmark(rounds)))
+    elif only == "pages":
+        print(pages.format_page_report(report := pages.run_page_benchmark(rounds)))
     elif only != "pooling" and gpu_name():
         print(gpu.format_gpu_report(report := gpu.run_gpu_benchmark(rounds)), flush=True)
     elif only != "pooling":

@@ -38,7 +38,9 @@ def cached_export(source: str, settings: Mapping[str, int] | None = None) -> Pat
     """A repository in the cache that holds this source at the default precision."""
     gpu = _gpu_facts()
     flags = [
-        f"--set={k}={v}" for k, v in sorted((settings or {}).items()) if gpu and k in _BUILT_IN
+        f"--set={key}={value}"
+        for key, value in sorted((settings or {}).items())
+        if key == "context_tokens" or (gpu and key in _BUILT_IN)
     ]
     repository = cache_folder() / f"{default_name(source)}-{_fingerprint(source, [*gpu, *flags])}"
     finish_interrupted_export(repository)

@@ -13,13 +13,13 @@ from torch.nn.functional import normalize
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest, Measurement
 from triptych_export import samples
-from triptych_export.gate import compare, reference
+from triptych_export.gate import compare, reference, running, streamed
 from triptych_export.gate.language_reference import Answer, answers
 from triptych_export.gate.pooled import pooled_measurements
-from triptych_export.gate.running import LanguageRunner, image_graphs, in_groups, through
+from triptych_export.gate.running import LanguageRunner, in_groups
 from triptych_export.gate.texts import Sample, after_image, as_sample, most_tokens, token_windows
 from triptych_export.progress import say, track
-from triptych_export.samples import drawings
+from triptych_export.samples import drawings, pages
 from triptych_export.sources import Source
 
 __all__ = ["Gate", "token_windows"]
@@ -39,6 +39,12 @@ class Gate:
         self._samples = [as_sample(spec, window) for window in self._windows]
         self._after_image = after_image(spec, self._windows[0])
         self._images = list(images) or [draw() for draw in drawings.JUDGED]
+        # What goes before an image's rows.
+        self._lead = torch.empty(0, spec.width)
+        if (reader := source.page_reader) and reader.spec.tiling:
+            self._images = list(images) or pages.judged_pages(reader.spec.tiling.tile_size)
+            self._lead = source.language_model.network.weight("tokens.weight")[[spec.bos_id or 0]]
+            self._after_image = Sample(self._after_image.ids[1:])
         self._image_rows: dict[object, list[Tensor]] = {}
         self._their_batches: dict[int, list[Tensor]] = {}
 
@@ -46,7 +52,7 @@ class Gate:
     def language(self, repository: Path, manifest: Manifest) -> list[Measurement]:
         exact = manifest.precisions["language_model"].startswith("fp32")
         # First, so that the vision graphs have left the device when the cache is made.
-        image_rows = self._our_image_rows(repository, manifest) if self._source.bridge else []
+        image_rows = self._our_image_rows(repository, manifest) if manifest.vision else []
         cases = list(zip(self._samples, self._their_answers, strict=True))
         runner = LanguageRunner(repository, manifest)
         next_tokens, own, read = compare.NextTokens(), [], []
@@ -69,7 +75,7 @@ class Gate:
             found.append(self._greedy_text(runner, exact))
         if image_rows:
             ids, cut = self._after_image
-            after = [runner.read(ids, rows.numpy(), cut)[0] for rows in image_rows]
+            after = [runner.read(ids, rows.numpy(), cut)[0] for rows in self._led(image_rows)]
             exact = exact and _exact_vision(manifest)
             found.append(
                 compare.relative_error(
@@ -91,15 +97,10 @@ class Gate:
         ]
 
     def _our_image_rows(self, repository: Path, manifest: Manifest) -> list[Tensor]:
-        assert manifest.vision
-        key = (
-            manifest.runtime,
-            repository,
-            *(manifest.precisions[graph] for graph in layout.IMAGE_GRAPH_TENSORS),
-        )
+        key = manifest.runtime, repository, *_vision_precisions(manifest)
         if key not in self._image_rows:
-            batches = through(image_graphs(repository, manifest), self._images, manifest.vision)
-            self._image_rows = {key: [rows for one in batches for rows in torch.from_numpy(one)]}
+            found = running.image_rows(repository, manifest, self._images)
+            self._image_rows = {key: list(map(torch.from_numpy, found))}
         return self._image_rows[key]
 
     def _in_a_batch(self, runner: LanguageRunner, exact: bool) -> Measurement:
@@ -116,7 +117,11 @@ class Gate:
 
     def _their_states(self, image_rows: list[Tensor]) -> list[Tensor]:
         texts = [self._after_image] * len(image_rows)
-        return [one.hidden for one in answers(self._model, texts, image_rows)]
+        return [one.hidden for one in answers(self._model, texts, self._led(image_rows))]
+
+    def _led(self, image_rows: list[Tensor]) -> list[Tensor]:
+        room = self._spec.context_tokens - len(self._after_image.ids)
+        return [torch.cat([self._lead, rows])[:room] for rows in image_rows]
 
     def _greedy_text(self, runner: LanguageRunner, exact: bool) -> Measurement:
         half = most_tokens(self._spec) // 2
@@ -130,6 +135,9 @@ class Gate:
     @cached_property
     def _whole_model(self) -> Any:
         say("Loading the reference in transformers")
+        if reader := self._source.page_reader:
+            files = self._source.language_model.network.files
+            return streamed.load_deepseek(self._source.checkpoint, reader.config, files)
         return reference.whole_model(self._source.language_model.checkpoint)
 
     @property
@@ -147,7 +155,9 @@ class Gate:
     @cached_property
     def _their_image_rows(self) -> list[Tensor]:
         bridge, model = self._source.bridge, self._whole_model
-        assert bridge
+        if not bridge:
+            images = track(self._images, "Running the reference vision encoder")
+            return [reference.page_rows(model, self._source.checkpoint, one) for one in images]
         if model is self._model:  # A trained bridge, between two checkpoints.
             model = reference.blip2(bridge, model)
         return [
@@ -161,5 +171,11 @@ def _sides(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[T
     return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
 
 
+def _vision_precisions(manifest: Manifest) -> list[str]:
+    return [
+        one for graph, one in manifest.precisions.items() if graph in layout.IMAGE_GRAPH_TENSORS
+    ]
+
+
 def _exact_vision(manifest: Manifest) -> bool:
-    return all(manifest.precisions[graph] == "fp32" for graph in layout.IMAGE_GRAPH_TENSORS)
+    return set(_vision_precisions(manifest)) == {"fp32"}

@@ -28,10 +28,10 @@ def answers(
     """`images` has each sample's image rows, or is empty."""
     alike: dict[tuple[int, int], list[int]] = defaultdict(list)
     for index, one in enumerate(samples):
-        alike[len(one.ids), one.num_source].append(index)
+        alike[len(one.ids) + (len(images[index]) if images else 0), one.num_source].append(index)
     batches = []
     for (length, _), indices in alike.items():
-        size = max(1, _MOST_ROWS // (length + (len(images[0]) if images else 0)))
+        size = max(1, _MOST_ROWS // length)
         batches += [indices[first : first + size] for first in range(0, len(indices), size)]
     found: dict[int, Answer] = {}
     for batch in track(batches, "Running the reference language model"):

@@ -20,6 +20,8 @@ transformers.utils.logging.disable_progress_bar()
 
 _CLASSES = {
     "blip-2": "Blip2ForConditionalGeneration",
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
     "opt": "OPTForCausalLM",
     "t5": "T5ForConditionalGeneration",
 }
@@ -101,6 +103,17 @@ def tower_pixels(tower: VisionTower, images: list[Image.Image]) -> torch.Tensor:
 
 def image_rows(model: Any, pixels: torch.Tensor) -> torch.Tensor:
     rows: torch.Tensor = model.get_image_features(pixels, return_dict=True).pooler_output
+    return rows
+
+
+def page_rows(model: Any, checkpoint: Checkpoint, image: Image.Image) -> torch.Tensor:
+    side = model.config.vision_config.sam_config.image_size
+    usual = {"size": {"height": side, "width": side}, "tile_size": side * 3 // 4}
+    processor = transformers.DeepseekOcr2ImageProcessorPil.from_dict(
+        usual | checkpoint.image_processor()
+    )
+    (rows,) = model.get_image_features(**processor([image], return_tensors="pt")).pooler_output
+    assert isinstance(rows, torch.Tensor)
     return rows
 
 

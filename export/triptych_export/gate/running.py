@@ -1,7 +1,8 @@
 """The gate's own side: an export's graphs, driven as the server drives them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from torch import Tensor
 
 from triptych_backend.arrays import Floats
 from triptych_backend.media.images import to_pixel_values
+from triptych_backend.media.pages import to_page
 from triptych_backend.runtime import loading
 from triptych_backend.runtime.device import loading as device_loading
 from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_backend.runtime.matching import MatchingNetworks
 from triptych_backend.runtime.protocol import GREEDY, Decoder, Encoder, Graph, GridGraph, Segment
+from triptych_backend.stages.page_encoder import PageEncoder
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest, VisionSpec
 from triptych_contract.settings import Settings
@@ -48,6 +51,32 @@ def image_graphs(repository: Path, manifest: Manifest) -> list[Graph]:
         else loading.load_stage_graphs(repository, manifest, role, settings)
         for role in (layout.VISION_ENCODER, layout.PROJECTION)
         if role in layout.stages(manifest)
+    ]
+
+
+def image_rows(repository: Path, manifest: Manifest, images: Sequence[Image]) -> list[Floats]:
+    """Each picture as the language model receives it."""
+    vision, settings = manifest.vision, _settings(manifest)
+    assert vision
+    if not (tiling := vision.tiling):
+        batches = through(image_graphs(repository, manifest), images, vision)
+        return [rows for batch in batches for rows in batch]
+    load: Callable[[Sequence[str], Sequence[int]], Graph]
+    load = partial(loading.load_chain, repository, manifest, settings=settings)
+    if _simulated(manifest):
+        load = partial(
+            device_loading.load_chain,
+            repository,
+            manifest,
+            settings=settings,
+            open_engine=SimulatedEngine,
+        )
+    encoder = PageEncoder(load, vision)
+    project = loading.load_stage_graphs(repository, manifest, layout.PROJECTION, settings)
+    return [
+        project(queries[None])[0]
+        for group in track(in_groups(images), "Running the exported vision encoder")
+        for queries in encoder([to_page(one, vision.pixels, tiling) for one in group])
     ]
 
 

@@ -56,9 +56,11 @@ def verify(
             else reopen_source(manifest.source, repository, trust_remote_code)
         )
         if manifest.encoder and isinstance(opened, Source):
-            # Format version 2 served OPT and T5 as encoders.
+            # Format version 2 served OPT, T5, Llama and Qwen2 as encoders.
             encoder = open_encoder(opened.checkpoint, trust_remote_code)
             opened = EncoderSource(opened.kind, opened.location, opened.checkpoint, encoder)
+        if isinstance(opened, Source):
+            opened = opened.within(manifest.language.context_tokens)
         if (opened.language_spec(), opened.vision_spec()) != (manifest.language, manifest.vision):
             raise TriptychError(f"{opened.location} is not what {manifest.name} was exported from")
         if isinstance(opened, EncoderSource):

@@ -10,7 +10,9 @@ from triptych_export.graphs.tracing import trace
 from triptych_export.weights import Network
 from triptych_models.ops import OutputHead
 
+# A layer's name -> each input channel's root mean square; with MEAN after it, that channel's mean.
 ChannelSizes = dict[str, Tensor]
+MEAN = ":mean"
 
 
 class _Observer(fx.Interpreter):
@@ -26,6 +28,7 @@ class _Observer(fx.Interpreter):
         leaf = self.network.module.get_submodule(target)
         if isinstance(leaf, nn.Linear):
             self.sizes[target] = _root_mean_square(args[0])
+            self.sizes[target + MEAN] = args[0].flatten(0, -2).mean(0)
         elif isinstance(leaf, OutputHead):
             plain = functional.rms_norm if type(leaf.norm) is nn.RMSNorm else functional.layer_norm
             self.sizes[target] = _root_mean_square(plain(args[0], args[0].shape[-1:]))
@@ -39,7 +42,7 @@ def _root_mean_square(x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def calibrate(network: Network[nn.Module], *inputs: Tensor) -> tuple[ChannelSizes, Any]:
-    """Layer name -> the root mean square of each of its input channels; and the output."""
+    """Also gives the network's output."""
     observer = _Observer(network)
     output = observer.run(*inputs)
     return observer.sizes, output
@@ -47,4 +50,7 @@ def calibrate(network: Network[nn.Module], *inputs: Tensor) -> tuple[ChannelSize
 
 def blend(first: ChannelSizes, second: ChannelSizes) -> ChannelSizes:
     """The sizes for an even mix of two kinds of input."""
-    return {name: torch.hypot(first[name], second[name]) / 2**0.5 for name in first}
+    return {
+        name: (a + b) / 2 if name.endswith(MEAN) else torch.hypot(a, b) / 2**0.5
+        for name, (a, b) in ((name, (first[name], second[name])) for name in first)
+    }

@@ -1,20 +1,29 @@
 """Lowering a network to the operators that ONNX Runtime has fast CPU kernels for."""
 
+import math
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, fx
 
 from triptych_export.graphs.description import GraphSpec, Precision
-from triptych_export.graphs.int8 import WHOLE_ROWS, quantise, quantise_rows
+from triptych_export.graphs.int8 import SMALLEST_BLOCK, WHOLE_ROWS, quantise, quantise_rows
 from triptych_export.graphs.lowering import Lowering
 from triptych_export.graphs.writer import GraphWriter
 from triptych_models import ops
+from triptych_models.experts import Experts
 
 MICROSOFT = "com.microsoft"
 _PARTS = 16
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level for integer arithmetic.
+_PLAIN_SWIGLU: dict[str, Any] = {
+    "activation_type": "swiglu",
+    "swiglu_fusion": 1,
+    "activation_alpha": 1.0,
+    "activation_beta": 0.0,
+    "normalize_routing_weights": 0,
+}
 
 
 def int8_product(
@@ -43,6 +52,7 @@ class CpuLowering(Lowering):
     def __init__(self, spec: GraphSpec, writer: GraphWriter, precision: Precision) -> None:
         super().__init__(spec, writer, precision)
         self.qkv_by_layer: dict[int, str] = {}
+        self.rules[Experts] = self.experts
         self.rounded: dict[str, list[str]] = {}
 
     def product(
@@ -98,6 +108,38 @@ class CpuLowering(Lowering):
             parts.append(add("MatMul", some, stored))
         return add("Sum", *parts)
 
+    def experts(self, node: fx.Node, op: Experts, x: str) -> str:
+        add, width = self.writer.node, op.router.shape[1]
+        logits = add("MatMul", x, self.put(node, "router", self.read(node, "router").T))
+        # The kernel wants each gate's row followed by its partner's.
+        gate_up = self.read(node, "gate_up").view(op.count, 2, -1, width).transpose(1, 2)
+        matrices = {
+            "gate_up": gate_up.reshape(op.count, -1, width),
+            "down": self.read(node, "down").view(op.count, width, -1) * op.factor,
+        }
+        options = {"k": op.chosen, "domain": MICROSOFT, **_PLAIN_SWIGLU}
+        # A group's size must divide both widths.
+        block = math.gcd(self.block(node, op.router) or 1, width, op.down.shape[1])
+        if block < SMALLEST_BLOCK:
+            first, second = (self.put(node, *one) for one in matrices.items())
+            return add("MoE", x, logits, first, "", second, **options)
+        stored = []
+        for name, weight in matrices.items():
+            codes, scales = quantise(weight.flatten(0, 1), block)
+            stored += [
+                self.put(node, f"{name}.codes", codes.view(weight.shape)),
+                self.put(node, f"{name}.scales", scales.unflatten(0, weight.shape[:2])),
+                "",
+            ]
+        return add(
+            "QMoE",
+            *(x, logits, *stored, *[""] * 6, add("Softmax", logits, axis=-1)),
+            expert_weight_bits=8,
+            block_size=block,
+            accuracy_level=_INT8_ACTIVATIONS,
+            **options,
+        )
+
     def rms_norm(self, x: str, scale: str, eps: float) -> str:
         return self.writer.node("SimplifiedLayerNormalization", x, scale, epsilon=eps)
 
@@ -140,8 +182,8 @@ class CpuLowering(Lowering):
         """Packed rows go onto the grid that `OnnxDecoder` describes, and come back packed."""
         writer = self.writer
         size = op.head_size + -op.head_size % 8  # The kernel takes only multiples of 8.
-        qkv = self.resize_heads(qkv, 3 * op.heads, size - op.head_size)
-        shape = ("lines", op.heads, "capacity", size)
+        qkv = self.resize_heads(qkv, op.heads + 2 * op.kv_heads, size - op.head_size)
+        shape = ("lines", op.kv_heads, "capacity", size)
         halves = (2 * op.layer, 2 * op.layer + 1)
         grid = writer.node("Gather", qkv, writer.input("cell_rows", np.int64, ("lines", "columns")))
         mixed = writer.node(
@@ -157,7 +199,7 @@ class CpuLowering(Lowering):
             more_outputs=[writer.output(f"{output}.{index}", shape) for index in halves],
             domain=MICROSOFT,
             num_heads=op.heads,
-            kv_num_heads=op.heads,
+            kv_num_heads=op.kv_heads,
             scale=op.scale,
         )
         packed = writer.node("GatherND", mixed, writer.input("row_cells", np.int64, ("rows", 2)))

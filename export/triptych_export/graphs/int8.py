@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from triptych_export.graphs.calibration import ChannelSizes
 
-_SMALLEST_BLOCK = 16
+SMALLEST_BLOCK = 16
 # In place of a block's size: one scale for each output's weights, and one for each row.
 WHOLE_ROWS = -1
 
@@ -30,13 +30,15 @@ class Int8:
     wide: tuple[str, ...] = ()
     # Modules that get `WHOLE_ROWS`, which rounds more and is over twice as fast on many rows.
     by_rows: tuple[str, ...] = ()
+    grouped: tuple[str, ...] = ()  # Those among them that do not.
 
     def label(self, floats: str) -> str:
         parts = [f"int8 in groups of {self.block}" if self.block else f"int8 weights in {floats}"]
         if self.by_rows:
-            parts.append(f"by rows in {', '.join(self.by_rows)}")
+            others = f" but {', '.join(self.grouped)}" if self.grouped else ""
+            parts.append(f"by rows in {', '.join(self.by_rows)}{others}")
         if self.fine:
-            parts.append(f"of {_SMALLEST_BLOCK} in {', '.join(self.fine)}")
+            parts.append(f"of {SMALLEST_BLOCK} in {', '.join(self.fine)}")
         if self.wide:
             parts.append(f"{floats} in {', '.join(self.wide)}")
         return "; ".join(parts)
@@ -48,10 +50,10 @@ class Int8:
         if not self.block:
             return channels
         if _within(layer, self.fine):
-            return _SMALLEST_BLOCK
-        if _within(layer, self.by_rows):
+            return SMALLEST_BLOCK
+        if _within(layer, self.by_rows) and not _within(layer, self.grouped):
             return WHOLE_ROWS
-        return min(self.block, max(_SMALLEST_BLOCK, 1 << (channels - 1).bit_length()))
+        return min(self.block, max(SMALLEST_BLOCK, 1 << (channels - 1).bit_length()))
 
 
 def _within(layer: str, modules: tuple[str, ...]) -> bool:

@@ -3,6 +3,7 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,12 +12,14 @@ from onnx import TensorProto
 from torch import Tensor, fx, nn
 
 from triptych_contract.errors import TriptychError
+from triptych_export.graphs import plane_rules, rotary_rules
+from triptych_export.graphs.calibration import MEAN
 from triptych_export.graphs.description import GraphSpec, Precision
-from triptych_export.graphs.int8 import balance
+from triptych_export.graphs.int8 import WHOLE_ROWS, balance, quantise_rows
 from triptych_export.graphs.tracing import trace
 from triptych_export.graphs.writer import GraphWriter
 from triptych_export.progress import track
-from triptych_models import ops
+from triptych_models import ops, planes, rotary
 
 _ARITHMETIC: dict[object, str] = {operator.add: "Add", operator.mul: "Mul"}
 
@@ -38,6 +41,11 @@ class Lowering(ABC):
         self.num_quantised = 0
         # Norms whose output is already divided by these factors, for the layers that read it.
         self.balanced: dict[fx.Node, Tensor] = {}
+        # Norms that have taken the calibration's mean off their output.
+        self.centred: set[fx.Node] = set()
+        self.masks: dict[nn.Module, str] = {}
+        # How many axes come before a row's channels.
+        self.row_axes = len(next(iter(spec.inputs.values()))[1]) - 1
         self.rules: dict[type[nn.Module], Callable[..., Any]] = {
             nn.Embedding: self.embedding,
             nn.LayerNorm: self.layer_norm,
@@ -47,6 +55,7 @@ class Lowering(ABC):
             ops.Attention: self.attention,
             ops.CausalAttention: self.causal_attention,
             ops.CrossAttention: self.cross_attention,
+            ops.FlowAttention: partial(rotary_rules.flow_attention, self),
             ops.Join: self.join,
             ops.LearnedRows: self.learned_rows,
             ops.OutputHead: self.output_head,
@@ -54,6 +63,11 @@ class Lowering(ABC):
             ops.RelativeBias: self.relative_bias,
             ops.Reshape: self.reshape,
             ops.Rows: self.rows,
+            planes.Convolution: partial(plane_rules.convolution, self),
+            planes.PlaneAttention: partial(plane_rules.attention, self),
+            planes.ZeroRow: partial(plane_rules.zero_row, self),
+            rotary.Angles: partial(rotary_rules.angles, self),
+            rotary.Rotate: partial(rotary_rules.rotate, self),
         }
 
     @classmethod
@@ -140,8 +154,12 @@ class Lowering(ABC):
         if self.sizes and all(
             one.op == "call_module" and isinstance(self.leaf(one), nn.Linear) for one in readers
         ):
+            first = str(readers[0].target)
+            if "bias" in affine and self.int8 and self.int8.block_for(first, 1) == WHOLE_ROWS:
+                affine["bias"] = affine["bias"] - self.sizes[first + MEAN]
+                self.centred.add(node)
             weights = torch.cat([self.read(one, "weight") for one in readers])
-            factors = self.balanced[node] = balance(self.sizes[str(readers[0].target)], weights)
+            factors = self.balanced[node] = balance(self.sizes[first], weights)
             affine = {name: tensor / factors for name, tensor in affine.items()}
         return self.normalise(x, norm, *(self.put(node, *one) for one in affine.items()))
 
@@ -154,13 +172,21 @@ class Lowering(ABC):
     def linear(self, node: fx.Node, layer: nn.Linear, x: str) -> str:
         weight = self.read(node, "weight")
         block = self.block(node, weight)
-        if (factors := self.balanced.get(node.all_input_nodes[0])) is not None:
-            weight = weight * factors
-        elif self.sizes and block:
+        bias = None if layer.bias is None else self.read(node, "bias")
+        if (factors := self.balanced.get(node.all_input_nodes[0])) is None and self.sizes and block:
             factors = balance(self.sizes[str(node.target)], weight)
             x = self.writer.node("Mul", self.wide(x), self.put(node, "balance", 1 / factors))
-            weight = weight * factors
-        bias = None if layer.bias is None else self.read(node, "bias")
+        if factors is None:
+            return self.product(node, x, weight, bias, block)
+        weight, centred = weight * factors, node.all_input_nodes[0] in self.centred
+        if centred or block == WHOLE_ROWS:
+            # Rows have much in common. That part of the product is made here, and never rounded.
+            mean = self.sizes[f"{node.target}{MEAN}"] / factors
+            missing = weight @ mean
+            if not centred:
+                codes, scales = quantise_rows(weight)
+                missing -= mean @ codes.float() * scales
+            bias = missing if bias is None else bias + missing
         return self.product(node, x, weight, bias, block)
 
     def output_head(

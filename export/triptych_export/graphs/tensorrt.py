@@ -2,8 +2,8 @@
 
 A strongly typed engine computes in exactly the graph's types. Here matrix products and the cache
 are in half precision. Norms, activations, attention scores, softmax and the residual stream are in
-fp32, since squares, cubes and sums of real activations pass fp16's largest number. So is
-the one convolution over the pixels, which this opset lacks in bf16.
+fp32, since squares, cubes and sums of real activations pass fp16's largest number. So are
+convolutions, which this opset lacks in bf16.
 """
 
 import math
@@ -128,7 +128,7 @@ class TensorRtLowering(Lowering):
 
     def cached(self, op: ops.CausalAttention | ops.CrossAttention, past: str) -> list[str]:
         """The first rows of a layer's keys, and of its values."""
-        shape = ("lines", op.heads, "capacity", op.head_size)
+        shape = ("lines", op.kv_heads, "capacity", op.head_size)
         names = (f"cache.{index}" for index in (2 * op.layer, 2 * op.layer + 1))
         inputs = (self.writer.input(name, self.cache_type, shape) for name in names)
         return [self.half(self.first(whole, past, axis=2)) for whole in inputs]
@@ -142,27 +142,35 @@ class TensorRtLowering(Lowering):
     ) -> str:
         """Cached and new rows share one softmax, and are never copied into one tensor."""
         writer, add, constant = self.writer, self.writer.node, self.writer.constant
-        parts = add("Reshape", self.narrow(qkv), constant(0, 0, 3, op.heads, op.head_size))
-        self.new_cache.append(add("Slice", parts, constant(1), constant(3), constant(2)))
-        self.new_cache_shape = ("lines", "columns", 2 * op.layer + 2, op.heads, op.head_size)
-        by_head = constant(0, 0, op.heads, op.head_size)
-        q, k, v = (
-            self.by_head(add("Reshape", add("Gather", parts, constant(part), axis=2), by_head))
-            for part in range(3)
-        )
+        heads = add("Reshape", self.narrow(qkv), constant(0, 0, -1, op.head_size))
+
+        def some_heads(first: int, count: int) -> str:
+            return add("Slice", heads, constant(first), constant(first + count), constant(2))
+
+        def regrouped(x: str, count: int) -> str:
+            """Heads that share their keys become further rows of one head, and back."""
+            if op.kv_heads == op.heads:
+                return x
+            result = add("Reshape", x, constant(0, count, -1, 0))
+            return self.half(result) if x in self.halves else result
+
+        pair = constant(0, 0, 2, op.kv_heads, op.head_size)
+        self.new_cache.append(add("Reshape", some_heads(op.heads, 2 * op.kv_heads), pair))
+        self.new_cache_shape = ("lines", "columns", 2 * op.layer + 2, op.kv_heads, op.head_size)
+        q = regrouped(self.by_head(some_heads(0, op.heads)), op.kv_heads)
+        k, v = (self.by_head(some_heads(op.heads + n * op.kv_heads, op.kv_heads)) for n in (0, 1))
         past_mask = writer.input("past_mask", np.float32, ("lines", "past"))
         new_mask = writer.input("new_mask", np.float32, ("columns", "columns"))
         past = add("Shape", past_mask, start=1)
         old_k, old_v = self.cached(op, past)
-        old = add(
-            "Add", self.scores(q, old_k, op.scale), add("Unsqueeze", past_mask, constant(1, 2))
-        )
-        new = add("Add", self.scores(q, k, op.scale), new_mask)
-        weights = self.softmax(add("Concat", old, new, axis=3), bias)
+        old, new = (regrouped(self.scores(q, keys, op.scale), op.heads) for keys in (old_k, k))
+        old = add("Add", old, add("Unsqueeze", past_mask, constant(1, 2)))
+        scores = add("Concat", old, add("Add", new, new_mask), axis=3)
+        weights = regrouped(self.softmax(scores, bias), op.kv_heads)
         end = add("Add", past, add("Shape", new_mask, start=1))
         from_old = add("MatMul", self.first(weights, past, axis=3), old_v)
         from_new = add("MatMul", add("Slice", weights, past, end, constant(3)), v)
-        return self.join_heads(add("Add", from_old, from_new))
+        return self.join_heads(regrouped(add("Add", from_old, from_new), op.heads))
 
     def finish(self) -> None:
         if self.new_cache:

@@ -1,4 +1,4 @@
-"""A network as a flat list of the operations in `triptych_models.ops`.
+"""A network as a flat list of the operations in `triptych_models.ops` and its like.
 
 Tracing is symbolic and needs no weights. That is why export is built on it rather than on
 `torch.onnx.export`, which needs the whole model in memory: here one layer's weights are read,
@@ -7,12 +7,12 @@ written and dropped at a time.
 
 from torch import fx, nn
 
-from triptych_models import ops
+from triptych_models import experts, ops, planes, rotary
 
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        ours = type(m).__module__ == ops.__name__
+        ours = type(m).__module__ in (one.__name__ for one in (ops, experts, planes, rotary))
         return ours or super().is_leaf_module(m, module_qualified_name)
 
 

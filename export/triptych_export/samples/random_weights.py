@@ -11,11 +11,23 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
 
 from triptych_export.progress import track
-from triptych_models import gpt2, opt, qformer, vit
+from triptych_models import flow, gpt2, llama, opt, qformer, sam, vit
 from triptych_models.weight_map import WeightMap
 
 VIT_G = vit.VIT_G
 OPT_2_7B = gpt2.Gpt2Config(50304, 2048, 2560, 32, 32, activation_function="relu")
+DEEPENCODER = (
+    sam.SamConfig(),
+    flow.FlowConfig(
+        hidden_size=896,
+        intermediate_size=4864,
+        num_hidden_layers=24,
+        num_attention_heads=14,
+        num_key_value_heads=2,
+        qkv_bias=True,
+    ),
+)
+DEEPSEEK_3B = llama.LlamaConfig(129280, 8192, 1280, 6848, 12, 10, sparse_layers=range(1, 12))
 _TENSORS_PER_SHARD = 96
 _END = "<|endoftext|>"
 
@@ -24,7 +36,11 @@ def save_language_model(folder: Path, config: gpt2.Gpt2Config) -> Path:
     with torch.device("meta"):
         module = gpt2.Gpt2(config)
     _save_weights(folder, [(module, gpt2.weight_map(config, ["transformer."]))])
-    values = {"model_type": "gpt2", **dataclasses.asdict(config), **_save_tokenizer(folder, config)}
+    values = {
+        "model_type": "gpt2",
+        **dataclasses.asdict(config),
+        **_save_tokenizer(folder, config.vocab_size),
+    }
     _save_json(folder / "config.json", values)
     return folder
 
@@ -59,7 +75,7 @@ def save_blip2(
         "image_token_index": language.vocab_size - 2,
         "vision_config": dataclasses.asdict(tower),
         "qformer_config": dataclasses.asdict(queries),
-        "text_config": text | _save_tokenizer(folder, language),
+        "text_config": text | _save_tokenizer(folder, language.vocab_size),
     }
     _save_json(folder / "config.json", values)
     size = {"height": tower.image_size, "width": tower.image_size}
@@ -67,9 +83,35 @@ def save_blip2(
     return folder
 
 
-def _save_tokenizer(folder: Path, config: gpt2.Gpt2Config) -> dict[str, int]:
+def save_deepseek(
+    folder: Path, tower: sam.SamConfig, encoder: flow.FlowConfig, language: llama.LlamaConfig
+) -> Path:
+    """In the layout of DeepSeek-OCR-2's makers. Returns the checkpoint, which is a SOURCE."""
+    folder, width = folder / "deepseek", language.hidden_size
+    for_tiles = dataclasses.replace(encoder, num_queries=144)
+    with torch.device("meta"):
+        networks = [
+            (sam.Sam(tower), sam.weight_map(tower)),
+            *((flow.Flow(one), flow.weight_map(one)) for one in (encoder, for_tiles)),
+            (flow.PageProjection(encoder.hidden_size, width), flow.projection_weights(width)),
+            (llama.Llama(language), llama.weight_map(language, [])),
+        ]
+    _save_weights(folder, networks)
+    text = {k: v for k, v in dataclasses.asdict(language).items() if type(v) is int}
+    text["first_k_dense_replace"] = language.sparse_layers[0]
+    values = {
+        "model_type": "deepseek_vl_v2",
+        "architectures": ["DeepseekOCR2ForCausalLM"],
+        "image_token_id": language.vocab_size - 2,
+        "language_config": text | _save_tokenizer(folder, language.vocab_size),
+    }
+    _save_json(folder / "config.json", values)
+    return folder
+
+
+def _save_tokenizer(folder: Path, vocab_size: int) -> dict[str, int]:
     """Gives the config's entries for its special tokens."""
-    end, letters = config.vocab_size - 1, sorted(pre_tokenizers.ByteLevel.alphabet())
+    end, letters = vocab_size - 1, sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens = [*letters, *(f"w{index}" for index in range(end - len(letters))), _END]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -14,6 +14,8 @@ class Caller:
         self._name = manifest.name
         # Each model that can be called: the outputs to ask for, and whether it is decoupled.
         self._models = {layout.LANGUAGE_MODEL: (tensors.HIDDEN_STATE_OUTPUTS, True)}
+        if manifest.tiling:
+            self._models[layout.PREPROCESS] = [layout.PAGE], False
         for ensemble in layout.ensembles(manifest):
             decoupled = any(step.role == layout.LANGUAGE_MODEL for step in ensemble.steps)
             self._models[ensemble.role] = ensemble.outputs, decoupled

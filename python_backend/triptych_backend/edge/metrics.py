@@ -18,6 +18,7 @@ _DESCRIPTIONS = {
     "reserved_cache_tokens": "Cache room promised to the running sequences",
     "image_cache_hits_total": "Images that did not need encoding again",
     "image_cache_misses_total": "Images that were encoded",
+    "page_batches_total": "Batches of pages' tiles or views",
     "image_cache_bytes": "What the image cache holds",
 }
 

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from triptych_backend.arrays import Floats
 from triptych_backend.engine.job import Job, Listener, Prompt
+from triptych_backend.engine.repeats import NoRepeat, as_history
 from triptych_backend.engine.sampling import Sampler, Sampling, TokenScore, score
 from triptych_backend.engine.text import Detokenizer, StopScanner
 from triptych_backend.runtime.protocol import Pick, Segment, SegmentOutput
@@ -26,6 +27,7 @@ class GenerationOptions:
     top_logprobs: int = 0
     num_beams: int = 1
     length_penalty: float = 1.0
+    no_repeat: NoRepeat | None = None
 
 
 @dataclass(slots=True)
@@ -63,6 +65,7 @@ class Writer:
         # As in transformers, a decoder is not penalised for repeating its source.
         read = prompt.ids if prompt.start_id is None else [prompt.start_id]
         self._sampler = Sampler(options.sampling, read)
+        self._history = as_history(read) if options.no_repeat else ""
         self._detokenizer = Detokenizer(tokenizer)
         self._stops = StopScanner(options.stop_words)
         self.piece = Piece()
@@ -75,7 +78,8 @@ class Writer:
 
     def next_pick(self) -> Pick:
         may_stop = self.piece.num_output_tokens >= self._options.min_tokens
-        return self._sampler.next_pick(() if may_stop else self._options.eos_ids)
+        banned, rule = () if may_stop else self._options.eos_ids, self._options.no_repeat
+        return self._sampler.next_pick(rule.banned(self._history, banned) if rule else banned)
 
     def take(self) -> Piece:
         piece, self.piece = self.piece, Piece(num_output_tokens=self.piece.num_output_tokens)
@@ -87,6 +91,8 @@ class Writer:
         piece.num_output_tokens += 1
         self._sampler.record(token)
         piece.token_ids.append(token)
+        if options.no_repeat:
+            self._history += chr(token)
         if options.logprobs:
             assert logits is not None
             piece.scores.append(score(logits[-1], token, options.top_logprobs))

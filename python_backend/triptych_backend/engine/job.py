@@ -29,15 +29,18 @@ class Prompt:
     """The model reads `image_rows` [rows, width], then `ids`.
 
     With a `start_id` those are an encoder's source, and the decoder begins with that token.
+    With `image_at` the rows do not go first, but stand in for as many ids from that one on.
     """
 
     ids: list[int]
     image_rows: Floats | None = None
     start_id: int | None = None
+    image_at: int | None = None
 
     @property
     def num_image_rows(self) -> int:
-        return 0 if self.image_rows is None else len(self.image_rows)
+        """Of those before the ids."""
+        return 0 if self.image_rows is None or self.image_at is not None else len(self.image_rows)
 
     def __len__(self) -> int:
         return self.num_image_rows + len(self.ids)
@@ -58,6 +61,13 @@ class Job(ABC, Generic[Result]):
     def segment(self, slot: int, start: int, end: int) -> Segment:
         """These rows. A subclass adds what it wants back from them."""
         skip, rows = self.prompt.num_image_rows, self.prompt.image_rows
+        if rows is not None and (at := self.prompt.image_at) is not None:
+            first, last = max(start, at), min(end, at + len(rows))
+            if first < last:
+                ids = self.ids[start:first] + self.ids[last:end]
+                return Segment(
+                    slot, start, ids, rows[first - at : last - at], image_at=first - start
+                )
         if rows is None or start >= skip:
             return Segment(slot, start, self.ids[start - skip : end - skip])
         return Segment(slot, start, self.ids[: max(0, end - skip)], rows[start:end])

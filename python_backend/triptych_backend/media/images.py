@@ -78,9 +78,14 @@ def decode(file: bytes, max_pixels: int, name: str = "image") -> Image.Image:
 def to_pixel_values(image: Image.Image, recipe: PixelRecipe) -> npt.NDArray[np.float32]:
     """RGB image -> [3, size, size]."""
     resized = image.resize((recipe.size, recipe.size), Image.Resampling(recipe.resample))
-    scaled = (np.asarray(resized, np.float64) * recipe.rescale).astype(np.float32)
-    normal = (scaled - np.array(recipe.mean, np.float32)) / np.array(recipe.std, np.float32)
-    return np.ascontiguousarray(normal.transpose(2, 0, 1))
+    return normalised(np.asarray(resized), recipe)
+
+
+def normalised(rgb: npt.NDArray[np.uint8], recipe: PixelRecipe) -> npt.NDArray[np.float32]:
+    """[height, width, 3] -> [3, height, width]."""
+    levels = (np.arange(256) * recipe.rescale).astype(np.float32)
+    mean, std = (np.array(one, np.float32)[:, None] for one in (recipe.mean, recipe.std))
+    return np.stack([row.take(rgb[..., n]) for n, row in enumerate((levels - mean) / std)])
 
 
 def _match_transparent_colour_to_depth(image: Image.Image, file: bytes) -> None:

@@ -3,6 +3,7 @@
 The device runtimes are imported only when they are used, since they bring torch.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from triptych_backend.runtime.onnx_decoder import OnnxDecoder
@@ -39,11 +40,21 @@ def load_grid_graph(
 
 
 def load_stage_graphs(repository: Path, manifest: Manifest, role: str, settings: Settings) -> Graph:
-    graphs = layout.graphs_in(manifest, role)
+    spec, graphs = layout.stages(manifest)[role].inputs[0], layout.graphs_in(manifest, role)
+    return load_chain(repository, manifest, graphs, spec.dims[1:], settings)
+
+
+def load_chain(
+    repository: Path,
+    manifest: Manifest,
+    graphs: Sequence[str],
+    item_shape: Sequence[int],
+    settings: Settings,
+) -> Graph:
     if _on_device(manifest, graphs[0]):
         from triptych_backend.runtime.device import loading
 
-        return loading.load_graphs(repository, manifest, role, settings)
+        return loading.load_chain(repository, manifest, graphs, item_shape, settings)
     paths = [layout.graph_path(repository, manifest.name, graph) for graph in graphs]
     return OnnxGraph(paths, settings.threads)
 

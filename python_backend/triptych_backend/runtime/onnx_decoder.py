@@ -122,7 +122,8 @@ class OnnxDecoder:
 
     def _embeds(self, segment: Segment) -> Floats:
         text: Floats = self._table.take(segment.ids, axis=0)
-        return text if segment.image_rows is None else np.concatenate([segment.image_rows, text])
+        rows, at = segment.image_rows, segment.image_at
+        return text if rows is None else np.concatenate([text[:at], rows, text[at:]])
 
     def _bind_cache(self, first_slot: int, lines: int) -> Any:
         binding = self._session.io_binding()

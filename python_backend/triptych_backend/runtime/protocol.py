@@ -39,8 +39,9 @@ GREEDY = Pick()
 class Segment:
     """The next rows of one sequence, whose first `start` rows are cached in `slot`.
 
-    The rows are `image_rows` [n, width], then `ids`. The rest says what to give back: the logits of
-    the last `num_logits` rows, every row's hidden state, and the token after the last row.
+    The rows are `ids`, with `image_rows` [n, width] put in after the first `image_at`. The rest
+    says what to give back: the logits of the last `num_logits` rows, every row's hidden state, and
+    the token after the last row.
 
     `continues` promises that the slot's next segment, if it has one, is that token alone.
 
@@ -59,6 +60,7 @@ class Segment:
     pick: Pick | None = None
     continues: bool = False
     fork: tuple[int, int] | None = None
+    image_at: int = 0
 
     def __len__(self) -> int:
         return len(self.ids) if self.image_rows is None else len(self.image_rows) + len(self.ids)

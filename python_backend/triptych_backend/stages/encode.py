@@ -4,17 +4,18 @@ It checks a whole request before any work starts, then sends it through in piece
 lies in shared memory, and lets other requests in between.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.media.pages import from_page
 from triptych_backend.stages.cancellation import CancellationRelay
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.encode_options import read_task
 from triptych_backend.stages.encode_request import EncodeReader, encode_outputs
 from triptych_backend.stages.inputs import Inputs, strings
-from triptych_backend.stages.items import Item, pieces
+from triptych_backend.stages.items import Item, Picture, pieces
 from triptych_backend.stages.pooling import write_options
 from triptych_backend.stages.prompts import preprocess_inputs
 from triptych_backend.stages.workers import Workers, stop_if_cancelled
@@ -29,6 +30,7 @@ class EncodeStage:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._tiling = context.manifest.tiling
         self._reader = EncodeReader(context)
         self._workers = Workers(_WORKERS)
         self._relay = CancellationRelay(context)
@@ -48,6 +50,8 @@ class EncodeStage:
         if (task := read_task(inputs, self._context.manifest)) == "image_embeds":
             return self._image_rows(inputs, reply)
         request, rows = self._reader.read(inputs, task, reply), []
+        if self._tiling and "image" in inputs:
+            request = self._reader.read(inputs, task, reply, list(self._measured(inputs, reply)))
         finish = request.options.finish
         with self._relay.watching(reply) as ticket:
             for side in request.sides:
@@ -56,12 +60,24 @@ class EncodeStage:
                     "encode_normalize": np.array([finish.activate]),
                 }
                 parts = []
-                for first, piece in pieces(side.items):
+                for first, piece in pieces(side.items, bool(self._tiling)):
                     stop_if_cancelled(reply)
                     pooled = self._pool(piece, first, options | ticket)
                     parts.append(pooled.reshape(-1, request.options.width))
                 rows.append(np.concatenate(parts))
         return request.answer(rows)
+
+    def _measured(self, inputs: Inputs, reply: Reply) -> Iterator[Picture]:
+        """Decoding a page twice costs little beside reading it, and nothing large is kept."""
+        vision, pictures = self._context.manifest.vision, self._reader.prompts.pictures(inputs)
+        assert vision
+        assert self._tiling
+        for index, picture in enumerate(pictures):
+            stop_if_cancelled(reply)
+            request = preprocess_inputs([picture], index if len(pictures) > 1 else None)
+            (page,) = self._context.call(layout.PREPROCESS, request)[layout.PAGE.name]
+            tiles, _ = from_page(page, vision.pixels, self._tiling)
+            yield Picture(picture.num_rows + len(tiles) * self._tiling.rows_per_tile, picture.file)
 
     def _pool(self, piece: Sequence[Item], first: int | None, options: Tensors) -> Floats:
         request: Tensors = {
@@ -84,13 +100,14 @@ class EncodeStage:
         if not (pictures := self._reader.prompts.pictures(inputs)):
             raise InvalidRequest("the image_embeds task needs image or pixel_values")
         items = [Item("image", [], picture=picture) for picture in pictures]
-        counts = [item.num_rows for item in items]
-        self._reader.check_output_size(sum(counts), self._context.manifest.language.width)
-        parts = []
-        for first, piece in pieces(items):
+        width, parts = self._context.manifest.language.width, []
+        self._reader.check_output_size(sum(item.num_rows for item in items), width)
+        for first, piece in pieces(items, bool(self._tiling)):
             stop_if_cancelled(reply)
             request = preprocess_inputs([item.picture for item in piece if item.picture], first)
             parts += list(
                 self._context.call(layout.IMAGE_PIPELINE, request)[tensors.IMAGE_ROWS.name]
             )
+            self._reader.check_output_size(sum(map(len, parts)), width)  # Pages may have tiles.
+        counts = list(map(len, parts))
         return encode_outputs(np.concatenate(parts), counts, counts)

@@ -14,7 +14,7 @@ from triptych_backend.pooling.methods import Pooling
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.encode_options import EncodeOptions, read_encode_options
 from triptych_backend.stages.inputs import Inputs, strings
-from triptych_backend.stages.items import Item
+from triptych_backend.stages.items import Item, Picture
 from triptych_backend.stages.prompts import Prompts, read_truncate
 from triptych_backend.stages.workers import stop_if_cancelled
 from triptych_contract.errors import InternalError, InvalidRequest
@@ -97,7 +97,9 @@ class EncodeReader:
         self._max_output_bytes = context.settings.max_output_bytes
         self.prompts = Prompts(context, context.load_tokenizer())
 
-    def read(self, inputs: Inputs, task: str, reply: Reply) -> EncodeRequest:
+    def read(
+        self, inputs: Inputs, task: str, reply: Reply, measured: Sequence[Picture] = ()
+    ) -> EncodeRequest:
         options = read_encode_options(inputs, self._manifest, task)
         keep, fit = read_truncate(inputs)
         cut = inputs.choice("truncation_side", "right", ("right", "left"))
@@ -109,11 +111,11 @@ class EncodeReader:
             assert seconds is not None
             self.prompts.check_pairing(inputs, len(seconds))
             sources = [
-                (self.prompts.items(inputs, keep, cut, prompt), prompt),
+                (self.prompts.items(inputs, keep, cut, prompt, None, measured), prompt),
                 (self.prompts.texts("text_pair", seconds, keep, cut, usual), usual),
             ]
         else:
-            sources = [(self.prompts.items(inputs, keep, cut, prompt, seconds), prompt)]
+            sources = [(self.prompts.items(inputs, keep, cut, prompt, seconds, measured), prompt)]
 
         sides, num_rows = [], 0
         for items, prefix in sources:

@@ -1,19 +1,23 @@
 """A generation request's tensors -> its prompt and options."""
 
+from collections.abc import Sequence
+
 from triptych_backend.engine.generation import GenerationOptions
+from triptych_backend.engine.repeats import NoRepeat
 from triptych_backend.engine.sampling import Sampling
 from triptych_backend.stages.inputs import Inputs
-from triptych_backend.stages.items import Item
+from triptych_backend.stages.items import Item, Picture
 from triptych_backend.stages.prompts import Prompts, read_truncate
 from triptych_contract.errors import InvalidRequest
 from triptych_contract.manifest import LanguageSpec
 
 _DEFAULT_MAX_TOKENS = 64
 _MAX_STOP_CHARS = 256
+_MAX_NGRAM = 256
 
 
 def read_generation(
-    inputs: Inputs, prompts: Prompts, language: LanguageSpec
+    inputs: Inputs, prompts: Prompts, language: LanguageSpec, measured: Sequence[Picture] = ()
 ) -> tuple[Item, GenerationOptions]:
     sampling, stop_words = _sampling(inputs), _stop_words(inputs)
     prompt_logprobs = inputs.flag("prompt_logprobs")
@@ -28,8 +32,8 @@ def read_generation(
     )
 
     keep, fit = read_truncate(inputs)
-    (item,) = prompts.items(inputs, keep, "left")
-    if "max_tokens" not in inputs:
+    (item,) = prompts.items(inputs, keep, "left", measured=measured)
+    if "max_tokens" not in inputs or (max_tokens and inputs.flag("fit_max_tokens")):
         # Where the prompt is being cut to fit, the default leaves it at least half the context.
         taken = min(item.num_rows, prompts.max_rows // 2) if fit else item.num_rows
         max_tokens = max(1, min(max_tokens, prompts.max_rows - taken))
@@ -46,6 +50,7 @@ def read_generation(
     return item, GenerationOptions(
         num_beams=_num_beams(inputs, sampling, item.num_rows + max_tokens),
         length_penalty=inputs.number("length_penalty", 1.0, least=-10, most=10),
+        no_repeat=_no_repeat(inputs, language),
         max_tokens=max_tokens,
         min_tokens=min_tokens,
         sampling=sampling,
@@ -72,6 +77,18 @@ def _num_beams(inputs: Inputs, sampling: Sampling, longest: int) -> int:
             f"cache_tokens of {settings.cache_tokens}; lower one of them"
         )
     return count
+
+
+def _no_repeat(inputs: Inputs, language: LanguageSpec) -> NoRepeat | None:
+    size = inputs.integer("no_repeat_ngram_size", 0, least=0, most=_MAX_NGRAM)
+    window = inputs.integer("no_repeat_window", 0, least=0)
+    if window and not 0 < size <= window:
+        raise InvalidRequest(
+            f"no_repeat_window is {window}, so no_repeat_ngram_size must be from 1 to {window}"
+        )
+    # Without a window it is transformers' rule, which has no exceptions.
+    allowed = language.repeatable_ids if window else ()
+    return NoRepeat(size, language.vocab_size, window, allowed) if size else None
 
 
 def _sampling(inputs: Inputs) -> Sampling:

@@ -2,11 +2,16 @@
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from triptych_backend.arrays import Floats
-from triptych_backend.runtime.protocol import Graph
+
+# Gives the rows of each item of a batch.
+OnItems = Callable[[Sequence[npt.NDArray[Any]]], list[Floats]]
 
 
 class ImageCache:
@@ -15,23 +20,23 @@ class ImageCache:
     The key is a hash of the pixel values, so a picture is found again in whatever form it comes.
     """
 
-    def __init__(self, graph: Graph, max_bytes: int) -> None:
+    def __init__(self, graph: OnItems, max_bytes: int) -> None:
         self._graph = graph
         self._max_bytes = max_bytes
         self._rows: OrderedDict[bytes, Floats] = OrderedDict()
         self._hits = self._misses = self._num_bytes = 0
 
-    def __call__(self, batch: Floats) -> Floats:
+    def __call__(self, batch: Sequence[npt.NDArray[Any]]) -> list[Floats]:
         keys = [hashlib.sha256(np.ascontiguousarray(item).data).digest() for item in batch]
         found = {key: self._rows[key] for key in keys if key in self._rows}
         if new := {key: index for index, key in enumerate(keys) if key not in found}:
-            made = self._graph(batch[list(new.values())])
+            made = self._graph([batch[index] for index in new.values()])
             found |= {key: rows.copy() for key, rows in zip(new, made, strict=True)}
         self._misses += len(new)
         self._hits += len(keys) - len(new)
         for key in keys:
             self._remember(key, found[key])
-        return np.stack([found[key] for key in keys])
+        return [found[key] for key in keys]
 
     def metrics(self) -> dict[str, int]:
         return {

@@ -30,6 +30,8 @@ class Item:
 
     `spans` has each id's place in its text, in characters, and `segments` its token type. Both are
     None when ids were given.
+
+    The picture's rows come before `ids`; or, if it is `inline`, placeholders among them do.
     """
 
     name: str
@@ -38,10 +40,11 @@ class Item:
     spans: list[Span] | None = None
     segments: list[int] | None = None
     picture: Picture | None = None
+    inline: bool = False
 
     @property
     def num_image_rows(self) -> int:
-        return self.picture.num_rows if self.picture else 0
+        return self.picture.num_rows if self.picture and not self.inline else 0
 
     @property
     def num_rows(self) -> int:
@@ -86,9 +89,11 @@ def _shares(lengths: list[int], room: int) -> list[int]:
     return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
 
 
-def pieces(items: Sequence[Item]) -> Iterator[tuple[int | None, Sequence[Item]]]:
+def pieces(
+    items: Sequence[Item], of_pages: bool = False
+) -> Iterator[tuple[int | None, Sequence[Item]]]:
     """Runs of items, each with its first item's number (None when the request has only one)."""
-    most = layout.MAX_BATCH_IMAGES if items[0].picture else _MAX_PIECE_ITEMS
+    most = (1 if of_pages else layout.MAX_BATCH_IMAGES) if items[0].picture else _MAX_PIECE_ITEMS
     start = num_rows = num_bytes = 0
     for index, item in enumerate(items):
         size = len(item.picture.file or b"") if item.picture else 0

@@ -6,7 +6,7 @@ from triptych_backend.arrays import Tensors
 from triptych_backend.engine.beams import BeamJob
 from triptych_backend.engine.core import Engine
 from triptych_backend.engine.generation import GenerationJob
-from triptych_backend.engine.job import HiddenStateJob, Prompt
+from triptych_backend.engine.job import HiddenStateJob
 from triptych_backend.engine.thread import EngineThread
 from triptych_backend.runtime.loading import load_decoder
 from triptych_backend.runtime.protocol import GREEDY, Segment
@@ -14,6 +14,7 @@ from triptych_backend.stages.cancellation import CancelledTickets
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.generate_request import read_generation
 from triptych_backend.stages.inputs import Inputs
+from triptych_backend.stages.items import Picture
 from triptych_backend.stages.pooling import read_options
 from triptych_backend.stages.prompts import Prompts, preprocess_inputs
 from triptych_backend.stages.responses import HiddenStateOutbox, ItemListener, TextOutbox
@@ -90,7 +91,10 @@ class LanguageModelStage:
         if item.picture and rows is None:
             image = preprocess_inputs([item.picture], first_item=None)
             rows = self._context.call(layout.IMAGE_PIPELINE, image)[_IMAGE_ROWS][0]
-        prompt = Prompt(item.ids, rows, language.decoder_start_id)
+            if len(rows) != item.picture.num_rows:
+                page = Picture(len(rows), rows=rows)
+                item, options = read_generation(inputs, self._prompts, language, [page])
+        prompt = self._prompts.prompt(item.ids, rows, language.decoder_start_id)
         outbox = TextOutbox(reply, self._sender, prompt, options, self._tokenizer)
         job = BeamJob if options.num_beams > 1 else GenerationJob
         self._engine_thread.submit([job(prompt, options, self._tokenizer, outbox)])
@@ -109,7 +113,7 @@ class LanguageModelStage:
         images = None
         if _IMAGE_ROWS in inputs:
             images = inputs.floats(_IMAGE_ROWS, (len(lengths), -1, width))
-        rows = lengths + (0 if images is None else images.shape[1])
+        rows = lengths + (0 if images is None or self._context.manifest.tiling else images.shape[1])
         if rows.min() < 1 or rows.max() > self._prompts.max_rows:
             raise InvalidRequest(f"each item needs from 1 token to {self._prompts.limit_text}")
         if rows.sum() > max(layout.MAX_PIECE_ROWS, self._prompts.max_rows):
@@ -127,7 +131,7 @@ class LanguageModelStage:
         )
         jobs = []
         for index, end in enumerate(lengths.cumsum()):
-            prompt = Prompt(
+            prompt = self._prompts.prompt(
                 ids[end - lengths[index] : end], None if images is None else images[index]
             )
             jobs.append(HiddenStateJob(prompt, ItemListener(outbox, index, pooling, prompt.ids)))

@@ -11,11 +11,13 @@ import numpy as np
 import numpy.typing as npt
 from tokenizers import Tokenizer
 
-from triptych_backend.arrays import Tensors
+from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.engine.job import Prompt
 from triptych_backend.stages.context import Context
 from triptych_backend.stages.inputs import Inputs, item_name, strings
 from triptych_backend.stages.items import NO_SPAN, Item, Picture
-from triptych_contract.errors import InvalidRequest, quote
+from triptych_backend.stages.page_prompts import image_place, with_page
+from triptych_contract.errors import InvalidRequest, TriptychError, quote
 
 TEXT_INPUTS = ("text_input", "input_ids")
 IMAGE_INPUTS = ("image", "pixel_values", "image_embeds")
@@ -35,22 +37,33 @@ class Prompts:
     def __init__(self, context: Context, tokenizer: Tokenizer) -> None:
         self._manifest = context.manifest
         self._tokenizer = tokenizer
-        self._placeholder_id = context.manifest.vision and context.manifest.vision.placeholder_id
+        vision = context.manifest.vision
+        self._placeholder_id = vision.placeholder_id if vision else None
         self._max_text_bytes = context.settings.max_text_bytes
         # The tokens that the tokenizer puts before and after a text.
         probe = tokenizer.encode("a")
         own = [at for at, owner in enumerate(probe.sequence_ids) if owner == 0] or [len(probe.ids)]
         self._frame: tuple[list[int], list[int]] = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
         context_tokens = context.manifest.language.context_tokens
+        if context.manifest.generates and (wanted := context.settings.context_tokens):
+            if wanted > context_tokens:
+                raise TriptychError(
+                    f"{context.manifest.name} was exported with a context of {context_tokens}; "
+                    "only an export can raise context_tokens"
+                )
+            context_tokens = wanted
         setting = "cache_tokens" if context.manifest.generates else "max_encoder_tokens"
         self.max_rows: int = min(context_tokens, getattr(context.settings, setting))
         whose = "the context" if self.max_rows == context_tokens else setting
         self.limit_text = f"{whose} of {self.max_rows}"
 
     def pictures(self, inputs: Inputs) -> list[Picture]:
+        """A page's rows are not known before it is decoded, so it gets the fewest it can have."""
         if not (vision := self._manifest.vision):
             inputs.refuse(IMAGE_INPUTS, f"{self._manifest.name} reads text only")
             return []
+        if vision.tiling:
+            inputs.refuse(["pixel_values"], "a page has tiles too; send image or image_embeds")
         given, side = inputs.one_of(*IMAGE_INPUTS), vision.pixels.size
         if given == "pixel_values":
             return [Picture(vision.rows_per_image, pixels=inputs.floats(given, (3, side, side)))]
@@ -66,12 +79,14 @@ class Prompts:
         side: str,
         prefix: str = "",
         seconds: Sequence[str] | None = None,
+        measured: Sequence[Picture] = (),
     ) -> Iterator[Item]:
         """The request's items, each with at most `keep` tokens; with `seconds`, read as pairs.
 
-        Lazy, so that a caller can refuse one without the rest being tokenised.
+        Lazy, so that a caller can refuse one without the rest being tokenised. `measured` has
+        its pages, once their rows are known.
         """
-        pictures = self.pictures(inputs)
+        pictures = measured or self.pictures(inputs)
         given = inputs.one_of(*TEXT_INPUTS)
         texts = inputs.texts("text_input", "max_items")
         count = 1 if given == "input_ids" else len(texts)
@@ -94,7 +109,9 @@ class Prompts:
                 parts.append(seconds[index])
             if given == "input_ids":
                 ids = self.checked_ids(given, inputs.tensors[given])
-                if pictures:  # They may come from transformers' processor.
+                if (
+                    pictures and not self._manifest.tiling
+                ):  # They may come from transformers' processor.
                     ids = list(dropwhile(lambda token: token == self._placeholder_id, ids))
                 item = self._from_ids(ids)
             else:
@@ -107,6 +124,12 @@ class Prompts:
         for index, text in enumerate(texts):
             item = self._tokenize(item_name(name, index, len(texts)), prefix, text)
             yield self._finish(item, None, keep, side)
+
+    def prompt(self, ids: list[int], rows: Floats | None, start_id: int | None = None) -> Prompt:
+        if rows is None or not self._manifest.tiling:
+            return Prompt(ids, rows, start_id)
+        assert self._placeholder_id is not None
+        return Prompt(ids, rows, image_at=image_place(ids, len(rows), self._placeholder_id))
 
     def check_pairing(self, inputs: Inputs, num_seconds: int) -> None:
         lists = [inputs.tensors[name].size for name in ("text_input", "image") if name in inputs]
@@ -156,6 +179,13 @@ class Prompts:
         has_text = any(item.texts) if self._manifest.generates else item.ids
         if not (picture or has_text):
             raise InvalidRequest(f"{item.name} is empty")
+        if self._manifest.tiling:
+            bos_id, placeholder_id = self._manifest.language.bos_id, self._placeholder_id
+            assert bos_id is not None
+            assert placeholder_id is not None
+            item = with_page(item, picture, bos_id, placeholder_id)
+            length = len(item.ids) - (picture.num_rows if picture else 0)
+            return item if keep is None else item.cut(length - keep, side)
         if picture and self._placeholder_id in item.ids:
             token = self._tokenizer.id_to_token(self._placeholder_id) or self._placeholder_id
             raise InvalidRequest(

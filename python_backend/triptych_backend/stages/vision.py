@@ -1,13 +1,16 @@
 """`NAME_vision_encoder` and `NAME_projection`: graphs run on the batches that Triton forms."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from triptych_backend.arrays import Tensors
-from triptych_backend.runtime.loading import load_stage_graphs
+from triptych_backend.runtime.loading import load_chain, load_stage_graphs
 from triptych_backend.stages.context import Context
-from triptych_backend.stages.image_cache import ImageCache
+from triptych_backend.stages.image_cache import ImageCache, OnItems
+from triptych_backend.stages.page_encoder import PageEncoder
 from triptych_contract import layout
 from triptych_contract.errors import InternalError, RequestError
 
@@ -18,23 +21,36 @@ class GraphStage:
     def __init__(self, context: Context, role: str) -> None:
         stage = layout.stages(context.manifest)[role]
         (self._input,), (self._output,) = stage.inputs, stage.outputs
-        self._forward = load_stage_graphs(
-            context.repository, context.manifest, role, context.settings
-        )
-        self._forward(np.zeros((1, *self._input.dims[1:]), np.float32))  # Warm before ready.
+        self._pages: PageEncoder | None = None
+        self._forward = self._load(context, role)
         self._cache = None
         if role == layout.VISION_ENCODER and (size := context.settings.image_cache_bytes):
             self._forward = self._cache = ImageCache(self._forward, size)
 
     def metrics(self) -> dict[str, int]:
-        return self._cache.metrics() if self._cache else {}
+        batches = {"page_batches_total": self._pages.num_batches} if self._pages else {}
+        return batches | (self._cache.metrics() if self._cache else {})
 
     def run(self, requests: Sequence[Tensors]) -> list[Tensors | RequestError]:
         batches = [request[self._input.name] for request in requests]
-        ends = np.cumsum([len(batch) for batch in batches])
+        rows = iter(self._forward([item for batch in batches for item in batch]))
         return [
             {self._output.name: part}
             if np.isfinite(part).all()
             else InternalError(f"{self._output.name} came out as NaN or infinity")
-            for part in np.split(self._forward(np.concatenate(batches)), ends[:-1])
+            for part in (np.stack([*islice(rows, len(batch))]) for batch in batches)
         ]
+
+    def _load(self, context: Context, role: str) -> OnItems:
+        manifest, settings = context.manifest, context.settings
+        assert manifest.vision
+        if self._input == layout.PAGE:
+            # Not warmed: a device has run them in capturing, and a page takes the CPU seconds.
+            load = partial(load_chain, context.repository, manifest, settings=settings)
+            self._pages = PageEncoder(load, manifest.vision)
+            return self._pages
+        graph = load_stage_graphs(context.repository, manifest, role, settings)
+        graph(np.zeros([abs(size) for size in self._input.dims], np.float32))  # Warm before ready.
+        if manifest.tiling:  # Pages differ in their rows.
+            return lambda items: [graph(item[None])[0] for item in items]
+        return lambda items: list(graph(np.stack(items)))

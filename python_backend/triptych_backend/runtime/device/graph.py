@@ -19,13 +19,17 @@ class ImageNetwork(Protocol):
 
 class DeviceGraph:
     def __init__(
-        self, networks: Sequence[ImageNetwork], item_shape: Sequence[int], device: Device
+        self,
+        networks: Sequence[ImageNetwork],
+        item_shape: Sequence[int],
+        device: Device,
+        most: int = MAX_BATCH_IMAGES,
     ) -> None:
         self._device = device
-        self._input = torch.zeros(MAX_BATCH_IMAGES, *item_shape, device=device.where)
+        self._input = torch.zeros(most, *item_shape, device=device.where)
         self._runs = {
             images: device.capture(self._chain(networks, images))
-            for images in reversed(buckets(MAX_BATCH_IMAGES))
+            for images in reversed(buckets(most))
         }
 
     def __call__(self, batch: Floats) -> Floats:
@@ -33,7 +37,7 @@ class DeviceGraph:
         device, images = self._device, len(batch)
         with device.active():
             device.upload(batch, self._input[:images])
-            output = device.download(self._runs[bucket(images, MAX_BATCH_IMAGES)]()[:images])
+            output = device.download(self._runs[bucket(images, len(self._input))]()[:images])
             device.mark()()
         return output.numpy().copy()
 

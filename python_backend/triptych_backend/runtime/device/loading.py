@@ -46,7 +46,7 @@ def load_decoder(
     shapes = StepShapes(manifest.language, settings)
     with _loading(manifest, settings) as device:
         network: LanguageNetwork
-        if manifest.runtime == "tensorrt":
+        if layout.runtime_of(manifest, "language_model") == "tensorrt":
             _check_profiles(manifest, shapes)
             engine = open_engine(path.with_suffix(layout.ENGINE_SUFFIX), manifest, device)
             network = TensorRtLanguageNetwork(engine, shapes, device)
@@ -87,6 +87,18 @@ def load_graphs(
     settings: Settings,
     open_engine: OpenEngine = TensorRtEngine,
 ) -> DeviceGraph:
+    spec, graphs = layout.stages(manifest)[role].inputs[0], layout.graphs_in(manifest, role)
+    return load_chain(repository, manifest, graphs, spec.dims[1:], settings, open_engine)
+
+
+def load_chain(
+    repository: Path,
+    manifest: Manifest,
+    graphs: Sequence[str],
+    item_shape: Sequence[int],
+    settings: Settings,
+    open_engine: OpenEngine = TensorRtEngine,
+) -> DeviceGraph:
     def load(graph: str) -> ImageNetwork:
         path = layout.graph_path(repository, manifest.name, graph)
         if manifest.runtime == "tensorrt":
@@ -94,11 +106,8 @@ def load_graphs(
             return TensorRtImageNetwork(engine, layout.IMAGE_GRAPH_TENSORS[graph], device)
         return TorchImageNetwork(path.with_suffix(layout.MODULE_SUFFIX), device)
 
-    item_shape: Sequence[int] = layout.stages(manifest)[role].inputs[0].dims[1:]
     with _loading(manifest, settings) as device:
-        return DeviceGraph(
-            [load(graph) for graph in layout.graphs_in(manifest, role)], item_shape, device
-        )
+        return DeviceGraph(list(map(load, graphs)), item_shape, device, layout.max_batch(manifest))
 
 
 def load_encoder(

@@ -89,15 +89,16 @@ class Step:
         ids, positions, cache_lines, cache_rows = cells
         logit_rows = values[-shape.logits :].reshape(shape.lines, -1)
         for index, (segment, line) in enumerate(zip(segments, lines, strict=True)):
-            count, skip = len(segment), len(segment) - len(segment.ids)
-            ids[index, :skip], ids[index, skip:count] = _IMAGE_ROW, segment.ids
+            count, at = len(segment), segment.image_at
+            skip = count - len(segment.ids)
+            ids[index, :count] = [*segment.ids[:at], *[_IMAGE_ROW] * skip, *segment.ids[at:]]
             rows = np.arange(segment.start, segment.start + count)
             positions[index, :count] = cache_rows[index, :count] = rows
             cache_lines[index] = line
             end = index * shape.columns + count
             logit_rows[index] = np.arange(end - logit_rows.shape[1], end)
             if segment.image_rows is not None:
-                self._device.upload(segment.image_rows, self._image_rows[index, :skip])
+                self._device.upload(segment.image_rows, self._image_rows[index, at : at + skip])
         self._device.upload(values, self._buffer)
 
     def _work(self) -> StepOutputs:

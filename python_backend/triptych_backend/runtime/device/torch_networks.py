@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from triptych_backend.runtime.device.cache import DeviceCache
+from triptych_backend.runtime.device.experts import BlockedExperts
 from triptych_backend.runtime.device.hardware import Device
 from triptych_backend.runtime.device.source import decoder_inputs
 from triptych_backend.runtime.device.step import Forward, Grid
 from triptych_contract.step_shapes import Kind, StepShape
 from triptych_models import ops, saved
+from triptych_models.experts import Experts
 
 
 @dataclass
@@ -32,20 +35,26 @@ class _CachedAttention(nn.Module):
     ) -> None:
         super().__init__()
         self._halves = slice(2 * op.layer, 2 * op.layer + 2)
-        self._split = (3, op.heads, op.head_size)
+        self._heads, self._kv_heads, self._size = op.heads, op.kv_heads, op.head_size
         self._scale = op.scale
         self._current = current
 
     def forward(self, qkv: Tensor, bias: Tensor | None = None) -> Tensor:
-        step, parts = self._current(), qkv.unflatten(-1, self._split)
-        step.cache[self._halves, step.grid.cache_lines, :, step.grid.cache_rows] = parts[:, :, 1:]
-        q, k, v = parts.permute(2, 0, 3, 1, 4).unbind()
-        if step.past is not None:
+        step, heads = self._current(), qkv.unflatten(-1, (-1, self._size))
+        q, pair = heads[:, :, : self._heads], heads[:, :, self._heads :].unflatten(2, (2, -1))
+        step.cache[self._halves, step.grid.cache_lines, :, step.grid.cache_rows] = pair
+        q, group = q.transpose(1, 2), self._heads // self._kv_heads
+        attend = partial(functional.scaled_dot_product_attention, scale=self._scale)
+        if step.past is None or step.mask is None:
+            k, v = pair.permute(2, 0, 3, 1, 4).unbind()
+            mixed = attend(q, k, v, is_causal=True, enable_gqa=group > 1)
+        else:
+            mask = step.mask if bias is None else bias.to(q.dtype) + step.mask
+            # Heads that share their keys become further rows of one head, so nothing is copied.
+            rows = q.reshape(len(q), self._kv_heads, -1, self._size)
+            mask = mask.repeat(1, 1, group, 1) if group > 1 else mask
             k, v = step.past[self._halves].unbind()
-        mask = step.mask if bias is None or step.mask is None else bias.to(q.dtype) + step.mask
-        mixed = functional.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=step.past is None, scale=self._scale
-        )
+            mixed = attend(rows, k, v, mask).reshape(q.shape)
         return mixed.transpose(1, 2).flatten(2)
 
 
@@ -54,7 +63,7 @@ class _CachedCrossAttention(_CachedAttention):
         past = self._current().past
         assert past is not None
         k, v = past[self._halves].unbind()
-        q = q.unflatten(-1, self._split[1:]).transpose(1, 2)
+        q = q.unflatten(-1, (-1, self._size)).transpose(1, 2)
         mask = mask.clamp(min=torch.finfo(q.dtype).min).to(q.dtype)  # An idle line has no source.
         mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=self._scale)
         return mixed.transpose(1, 2).flatten(2)
@@ -71,6 +80,8 @@ class TorchLanguageNetwork:
                 self._module.set_submodule(name, _CachedAttention(leaf, lambda: self._current))
             elif isinstance(leaf, ops.CrossAttention):
                 self._module.set_submodule(name, _CachedCrossAttention(leaf, lambda: self._current))
+            elif isinstance(leaf, Experts) and device.works_apart:
+                self._module.set_submodule(name, BlockedExperts(leaf))
 
     def prepare(self, shape: StepShape, cache: DeviceCache, first_line: int) -> Forward:
         lines, past = slice(first_line, first_line + shape.lines), None
