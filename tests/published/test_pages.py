@@ -113,8 +113,9 @@ def test_an_answer_can_take_whatever_room_its_page_leaves(server):
 def test_the_command_writes_pages_in_order_and_keeps_them_when_others_fail(server, tmp_path):
     names = ["two.pdf", "bad.png", "absent.pdf", "scan.tiff", "cut.pdf", "last.png"]
     pdf, bad, _, tiff, cut, last = files = [tmp_path / name for name in names]
-    PAGES[2].save(pdf, save_all=True, append_images=PAGES[:1], resolution=144)
-    PAGES[0].save(tiff, save_all=True, append_images=PAGES[2:3])
+    # Copies, since Pillow leaves one save's options on the images for the next.
+    PAGES[2].copy().save(pdf, save_all=True, append_images=[PAGES[0].copy()], resolution=144)
+    PAGES[0].copy().save(tiff, save_all=True, append_images=[PAGES[2].copy()])
     PAGES[3].save(last)
     bad.write_bytes(b"\0junk")
     cut.write_bytes(pdf.read_bytes()[:100])
