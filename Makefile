@@ -8,7 +8,7 @@ export DEMO_IMAGE := $(value IMAGE)
 unexport IMAGE
 export BANKING77 ?= $(wildcard $(or $(TRIPTYCH_TEST_DATA),../shared/data)/text/banking77_test.csv)
 
-.PHONY: demo test test-slow test-install test-gpu test-models install tensorrt export engines engines-large serve check bench bench-full
+.PHONY: demo test test-slow test-install test-gpu test-models install tensorrt export engines engines-large serve check bench bench-full perf
 
 demo: $(EXPORTED)
 	@$(BIN)/triptych demo --repository model_repository $${DEMO_IMAGE:+--image "$$DEMO_IMAGE"}
@@ -55,6 +55,9 @@ check: $(INSTALLED)
 
 bench: tensorrt
 	$(BIN)/triptych bench $${BANKING77:+--texts "$$BANKING77"}
+
+perf: $(EXPORTED)
+	$(BIN)/triptych perf model_repository
 
 bench-full: $(INSTALLED)
 	$(BIN)/triptych bench --only captions

@@ -19,7 +19,7 @@ RUN pip install --no-cache-dir "/source[tensorrt]"
 # Downloads, engines and kernel timings. Engines fit one GPU, so they are built at the first start.
 ENV TRIPTYCH_CACHE=/data/triptych HF_HOME=/data/huggingface
 VOLUME /data
-EXPOSE 8000 8001 8002
+EXPOSE 8000 8001 8002 9000
 
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60m \
     CMD ["python3", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/v2/health/ready'); raise SystemExit(c.getresponse().status != 200)"]

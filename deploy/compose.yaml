@@ -11,11 +11,13 @@ services:
     command: ["${SOURCE:-starter}"]
     environment:
       - HF_TOKEN
+      - TRIPTYCH_API_KEY
     # Triton has no login, so the ports are published on loopback alone.
     ports:
       - 127.0.0.1:8000:8000
       - 127.0.0.1:8001:8001
       - 127.0.0.1:8002:8002
+      - 127.0.0.1:9000:9000
     shm_size: 2g
     volumes:
       - data:/data

@@ -1,7 +1,9 @@
 """The Triptych client. Importing it loads neither torch nor transformers."""
 
+from triptych.async_client import AsyncClient
 from triptych.client import Client
-from triptych.results import Classification, Encoding, Generation, Ranked
+from triptych.results import Classification, Encoding, Generation, ModelInfo, Ranked
+from triptych.transport.connection import TimedOut, Tls, UnknownModel, Unreachable
 from triptych_contract.errors import (
     InternalError,
     InvalidRequest,
@@ -11,14 +13,20 @@ from triptych_contract.errors import (
 )
 
 __all__ = [
+    "AsyncClient",
     "Classification",
     "Client",
     "Encoding",
     "Generation",
     "InternalError",
     "InvalidRequest",
+    "ModelInfo",
     "Overloaded",
     "Ranked",
     "RequestError",
+    "TimedOut",
+    "Tls",
     "TriptychError",
+    "UnknownModel",
+    "Unreachable",
 ]

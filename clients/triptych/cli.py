@@ -5,8 +5,10 @@ import sys
 
 import typer
 
-from triptych.commands import building, calling, ranking, reading, serving
+from triptych.commands import building, calling, looking, ranking, reading, serving
 from triptych_contract.errors import TriptychError
+
+_EXTRAS = {"uvicorn": "'./clients[api]'", "matplotlib": "'.[perf]'"}
 
 app = typer.Typer(
     help="Turn a Hugging Face checkpoint into a pipeline on Triton Inference Server.",
@@ -26,8 +28,12 @@ for command in (
     ranking.score,
     ranking.rerank,
     reading.ocr,
+    looking.models,
+    looking.doctor,
+    serving.api,
     serving.demo,
     serving.bench,
+    serving.perf,
 ):
     app.command()(command)
 
@@ -37,10 +43,15 @@ def main() -> None:
     # starts background jobs with SIGINT ignored, so that one needs setting too.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+    # Windows has no SIGHUP, and nohup ignores it.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         app(prog_name="triptych")
     except (TriptychError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except ModuleNotFoundError as error:
+        remedy = f"pip install {_EXTRAS.get(error.name or '', '.')} in a checkout"
+        print(f"error: this command needs {error.name}, which is absent; {remedy}", file=sys.stderr)
         sys.exit(1)

@@ -1,43 +1,37 @@
-"""The Python client, over gRPC."""
+"""The blocking client."""
 
-import os
-from collections.abc import Generator, Iterable, Sequence
+import time
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import grpc
 import numpy as np
 import numpy.typing as npt
-from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from triptych import calls
+from triptych.calls import Picture, Pictures, Prompt, Texts
 from triptych.results import Classification, Encoding, Generation, ModelInfo, Ranked
-from triptych.wire import as_list, make_request, read_response
-from triptych_contract import layout, tensors
-from triptych_contract.errors import InternalError, InvalidRequest, TriptychError, from_wire
+from triptych.transport.connection import Unreachable
+from triptych.transport.over_grpc import Grpc
+from triptych_contract.errors import InternalError, TriptychError
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from triptych.transport.over_http import Http
 
-Picture: TypeAlias = "str | os.PathLike[str] | bytes | BinaryIO | Image"
-Prompt: TypeAlias = str | Sequence[int] | None
-
-_GENERATE = tensors.GENERATE_INPUTS + tensors.image_tensor_inputs(None)
-_ENCODE = tensors.ENCODE_INPUTS + tensors.image_tensor_inputs(None)
-# Triton's own refusals carry no code on a stream, and none of our words.
-_TRITON_REFUSALS = ("unexpected", "unknown model")
+Result = TypeVar("Result")
 
 
-class Client:
+class Client(calls.BaseClient):
     """Safe to share between threads. Keyword `options` are the models' inputs, by name."""
 
-    def __init__(self, url: str = "localhost:8001", timeout_s: float | None = None) -> None:
-        self._url = url
-        self._timeout_s = timeout_s
-        unlimited = [(f"grpc.max_{way}_message_length", -1) for way in ("send", "receive")]
-        local = url.startswith(("localhost:", "127.", "[::1]:"))
-        options = [*unlimited, ("grpc.enable_http_proxy", int(not local))]
-        self._channel = grpc.insecure_channel(url, options)
-        self._open_stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+    @cached_property
+    def _transport(self) -> "Grpc | Http":
+        if self._connection.over_http:
+            from triptych.transport.over_http import Http
+
+            return Http(self._connection)
+        return Grpc(self._connection)
 
     def __enter__(self) -> Self:
         return self
@@ -46,23 +40,16 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._open_stub = None
-        self._channel.close()
-
-    @property
-    def _stub(self) -> Any:
-        if self._open_stub is None:
-            raise TriptychError("the client is closed")
-        return self._open_stub
+        self._closed = True
+        if "_transport" in vars(self):
+            self._transport.close()
 
     def generate(
         self, model: str, prompt: Prompt = None, *, image: "Picture | None" = None, **options: Any
     ) -> Generation:
         """`prompt` is text or token ids. `image` is a path, bytes, a file or a PIL image."""
-        if options.pop("stream", False):
-            raise InvalidRequest("generate gives one answer; call stream for pieces")
-        with closing(self._pieces(model, prompt, {"image": image, **options})) as pieces:
-            (answer,) = pieces
+        options = {"image": image, **calls.unstreamed(options)}
+        (answer,) = self._pieces(model, prompt, options)
         return answer
 
     def stream(
@@ -72,39 +59,25 @@ class Client:
         return self._pieces(model, prompt, {**options, "image": image, "stream": True})
 
     def embed(
-        self,
-        model: str,
-        texts: str | Iterable[str] | None = None,
-        *,
-        image: "Picture | Iterable[Picture] | None" = None,
-        **options: Any,
+        self, model: str, texts: Texts = None, *, image: Pictures = None, **options: Any
     ) -> npt.NDArray[np.float32]:
         """[items, width]. With both texts and images, item i is image i with text i."""
         return self.encode(model, texts, image=image, **{"task": "embed", **options}).output
 
     def classify(
-        self,
-        model: str,
-        texts: str | Iterable[str] | None = None,
-        *,
-        image: "Picture | Iterable[Picture] | None" = None,
-        **options: Any,
+        self, model: str, texts: Texts = None, *, image: Pictures = None, **options: Any
     ) -> list[Classification]:
         """One for each item, or with a token classifier for each token. `text_pair` makes pairs."""
-        if options.get("text_pair") is not None:
-            options = {"task": "classify", **options}
-        # With `activation` and no task, the server takes whichever head the checkpoint has.
-        if options.get("activation") is None:
-            options = {**options, "activation": True}
+        options = calls.classify_options(options)
         return Classification.read(self.encode(model, texts, image=image, **options))
 
     def score(
         self,
         model: str,
-        queries: str | Iterable[str] | None,
+        queries: Texts,
         documents: str | Iterable[str],
         *,
-        image: "Picture | Iterable[Picture] | None" = None,
+        image: Pictures = None,
         **options: Any,
     ) -> npt.NDArray[np.float32]:
         """[documents]: one query against them all, or query i against document i."""
@@ -121,82 +94,61 @@ class Client:
         **options: Any,
     ) -> list[Ranked]:
         """Best first; equal scores keep their order."""
-        if top_n is not None and top_n < 1:
-            raise InvalidRequest(f"top_n must be at least 1, not {top_n}")
-        texts = as_list(documents)
+        texts = calls.documents_to_rank(documents, top_n)
         scores = self.score(model, query, texts, **options).tolist() if texts else []
-        ranked = [Ranked(index, scores[index], text) for index, text in enumerate(texts)]
-        return sorted(ranked, key=lambda one: -one.score)[:top_n]
+        return calls.ranked(texts, scores, top_n)
 
     def encode(
-        self,
-        model: str,
-        texts: str | Iterable[str] | None = None,
-        *,
-        image: "Picture | Iterable[Picture] | None" = None,
-        **options: Any,
+        self, model: str, texts: Texts = None, *, image: Pictures = None, **options: Any
     ) -> Encoding:
-        """Any task of `NAME_encode`, with all of its outputs."""
-        values = {"text_input": texts, "image": image, **options}
-        request = make_request(model + layout.ENCODE, _ENCODE, values)
-        try:
-            return Encoding.read(read_response(self._stub.ModelInfer(request, self._timeout_s)))
-        except grpc.RpcError as error:
-            raise self._explain(error.details(), error.code()) from None
+        """Any task of `NAME_encode`, with all of its outputs. A long list goes in parts."""
+        values, parts = {"text_input": texts, "image": image, **options}, []
+        for part, request in self._encode_requests(model, values):
+            with part.numbered():
+                parts.append(Encoding.read(self._retried(self._transport.infer, request)))
+        return Encoding.join(parts)
 
     def models(self) -> list[ModelInfo]:
         """The exports that are ready, by name."""
-        try:
-            request = service_pb2.RepositoryIndexRequest(ready=True)
-            ready = {
-                one.name for one in self._stub.RepositoryIndex(request, self._timeout_s).models
-            }
-            found = []
-            for name in sorted(
-                n.removesuffix(layout.ENCODE) for n in ready if n.endswith(layout.ENCODE)
-            ):
-                outputs = []
-                if sees := name + layout.PREPROCESS in ready:
-                    request = service_pb2.ModelMetadataRequest(name=name + layout.PREPROCESS)
-                    outputs = self._stub.ModelMetadata(request, self._timeout_s).outputs
-                pages = any(one.name == layout.PAGE.name for one in outputs)
-                found.append(ModelInfo(name, name in ready, sees, pages))
-        except grpc.RpcError as error:
-            raise self._explain(error.details(), error.code()) from None
+        ready, found = self._retried(self._transport.ready_models), []
+        for door in calls.doors(ready):
+            found += calls.model_info(ready, self._retried(self._transport.parameters, door))
         return found
+
+    def is_ready(self) -> bool:
+        self._check_open()
+        try:
+            return self._transport.is_ready()
+        except Unreachable:
+            return False
+
+    def _retried(self, call: Callable[..., Result], *arguments: Any) -> Result:
+        waits = self._waits()
+        while True:
+            self._check_open()
+            try:
+                return call(*arguments)
+            except calls.RETRIED:
+                if (wait := next(waits, None)) is None:
+                    raise
+            time.sleep(wait)
 
     def _pieces(
         self, model: str, prompt: Prompt, options: dict[str, Any]
     ) -> Generator[Generation, None, None]:
-        name = "text_input" if isinstance(prompt, str | bytes) else "input_ids"
-        request = make_request(model, _GENERATE, {name: prompt, **options})
-        call = self._stub.ModelStreamInfer(iter([request]), self._timeout_s)
-        finished = False
-        try:
-            for response in call:
-                if response.error_message:
-                    raise self._explain(response.error_message, None)
-                piece = Generation.read(read_response(response.infer_response))
-                finished = bool(piece.finish_reason)
-                yield piece
-        except grpc.RpcError as error:
-            if not finished:
-                raise self._explain(error.details(), error.code()) from None
-        finally:
-            call.cancel()
-        if not finished:
-            raise InternalError("the server ended the stream before the answer was complete")
-
-    def _explain(self, message: str, code: Any) -> TriptychError:
-        if ours := from_wire(message):
-            return ours
-        if code == grpc.StatusCode.UNAVAILABLE:
-            return TriptychError(
-                f"no server answers at {self._url}; is `triptych serve` running, and is that its "
-                f"gRPC port? ({message})"
-            )
-        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return TriptychError(f"there was no answer within {self._timeout_s} s")
-        if code == grpc.StatusCode.INVALID_ARGUMENT or any(w in message for w in _TRITON_REFUSALS):
-            return InvalidRequest(message)
-        return InternalError(message)
+        request, waits = calls.generate_request(model, prompt, options), self._waits()
+        while True:
+            self._check_open()
+            piece = None
+            try:
+                with closing(self._transport.stream(request)) as responses:
+                    for outputs in responses:
+                        yield (piece := Generation.read(outputs))
+                raise InternalError("the server ended the stream before the answer was complete")
+            except TriptychError as error:
+                if piece and piece.finish_reason:
+                    return
+                # Once a piece is out, another try would repeat it.
+                if piece or not isinstance(error, calls.RETRIED) or not (wait := next(waits, 0)):
+                    raise
+            time.sleep(wait)

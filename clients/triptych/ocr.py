@@ -1,11 +1,10 @@
 """Reading pages with DeepSeek-OCR-2."""
 
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from triptych.bulk.ordered import in_order
 from triptych.client import Client
 from triptych.documents import Page
 from triptych.results import Generation
@@ -25,31 +24,23 @@ def as_markdown(text: str) -> str:
 def read_pages(
     client: Client, model: str, pages: Iterable[Page], concurrency: int, **options: Any
 ) -> Iterator[tuple[Page, Generation | TriptychError]]:
-    """In the pages' order. Only a few more than `concurrency` are in memory at once."""
+    """In the pages' order."""
 
-    def ask(page: Page, file: bytes) -> Generation:
-        window = _PDF_WINDOW if page.from_pdf else _IMAGE_WINDOW
-        rule: dict[str, Any] = {"no_repeat_ngram_size": _NGRAM, "no_repeat_window": window}
-        return client.generate(model, image=file, fit_max_tokens=True, **rule | options)
-
-    def oldest() -> tuple[Page, Generation | TriptychError]:
-        page, answer = sent.popleft()
+    def drawn(page: Page) -> tuple[Page, bytes | TriptychError]:
         try:
-            return page, answer.result() if isinstance(answer, Future) else answer
+            return page, page.read()
         except TriptychError as error:
             return page, error
 
-    sent: deque[tuple[Page, Future[Generation] | TriptychError]] = deque()
-    pool = ThreadPoolExecutor(concurrency)
-    try:
-        for page in pages:
-            try:
-                sent.append((page, pool.submit(ask, page, page.read())))
-            except TriptychError as error:
-                sent.append((page, error))
-            if len(sent) >= 2 * concurrency:
-                yield oldest()
-        while sent:
-            yield oldest()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    def ask(item: tuple[Page, bytes | TriptychError]) -> tuple[Page, Generation | TriptychError]:
+        page, file = item
+        if isinstance(file, TriptychError):
+            return page, file
+        window = _PDF_WINDOW if page.from_pdf else _IMAGE_WINDOW
+        rule: dict[str, Any] = {"no_repeat_ngram_size": _NGRAM, "no_repeat_window": window}
+        try:
+            return page, client.generate(model, image=file, fit_max_tokens=True, **rule | options)
+        except TriptychError as error:
+            return page, error
+
+    return in_order(ask, map(drawn, pages), concurrency)

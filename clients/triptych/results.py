@@ -1,5 +1,6 @@
 """What the client returns. The fields are the models' outputs, and keep their meaning."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,7 @@ class Generation:
     prompt_top_token_ids: list[list[int]] | None = None
     prompt_top_token_logprobs: list[list[float]] | None = None
     prompt_top_token_texts: list[list[str]] | None = None
+    prompt_text: str | None = None
 
     @staticmethod
     def read(outputs: Outputs) -> "Generation":
@@ -38,8 +40,8 @@ class Generation:
             raise InvalidRequest("that model does not generate; name the export itself")
         # A newer server may send outputs that this client has no field for.
         values = {n: a.tolist() for n, a in outputs.items() if n in Generation.__annotations__}
-        for scalar in ("finish_reason", "num_input_tokens", "num_output_tokens"):
-            values[scalar] = values[scalar][0]
+        for scalar in ("finish_reason", "num_input_tokens", "num_output_tokens", "prompt_text"):
+            values[scalar] = values.get(scalar, [None])[0]
         return Generation(text=outputs["text_output"][0], **values)
 
 
@@ -57,6 +59,18 @@ class Encoding:
     def read(outputs: Outputs) -> "Encoding":
         counts = outputs["row_counts"].tolist(), outputs["num_input_tokens"].tolist()
         return Encoding(outputs["output"], *counts, outputs["offsets"], outputs["labels"].tolist())
+
+    @staticmethod
+    def join(parts: Sequence["Encoding"]) -> "Encoding":
+        if len(parts) == 1:
+            return parts[0]
+        return Encoding(
+            np.concatenate([part.output for part in parts]),
+            [count for part in parts for count in part.row_counts],
+            [count for part in parts for count in part.num_input_tokens],
+            np.concatenate([part.offsets for part in parts]),
+            parts[0].labels,
+        )
 
     def per_item(self) -> list[npt.NDArray[np.float32]]:
         return np.split(self.output, np.cumsum(self.row_counts)[:-1])
@@ -98,9 +112,8 @@ class Ranked:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """One export on a server."""
+    """One export on a server. Beside those of `NAME_encode`, `tasks` may have generate and ocr."""
 
     name: str
-    generates: bool
+    tasks: list[str]
     reads_images: bool
-    reads_pages: bool

@@ -30,7 +30,7 @@ def make_request(model: str, specs: Sequence[TensorSpec], values: Mapping[str, A
             continue
         spec = known[name]
         if spec.datatype == "BYTES":
-            items = [_to_bytes(name, item) for item in as_list(value)]
+            items = [to_bytes(name, item) for item in as_list(value)]
             shape: Sequence[int] = (len(items),)
             raw = b"".join(
                 part for item in items for part in (len(item).to_bytes(4, "little"), item)
@@ -44,14 +44,18 @@ def make_request(model: str, specs: Sequence[TensorSpec], values: Mapping[str, A
 
 
 def read_response(response: Any) -> Outputs:
-    outputs: Outputs = {}
-    for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True):
-        if tensor.datatype == "BYTES":
-            array = np.array([item.decode() for item in deserialize_bytes_tensor(raw)], np.object_)
-        else:
-            array = np.frombuffer(raw, NUMPY_TYPES[tensor.datatype]).copy()
-        outputs[tensor.name] = array.reshape(tuple(tensor.shape))
-    return outputs
+    return {
+        tensor.name: read_tensor(raw, tensor.datatype, tensor.shape)
+        for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True)
+    }
+
+
+def read_tensor(raw: bytes, datatype: str, shape: Sequence[int]) -> npt.NDArray[Any]:
+    if datatype == "BYTES":
+        array = np.array([item.decode() for item in deserialize_bytes_tensor(raw)], np.object_)
+    else:
+        array = np.frombuffer(raw, NUMPY_TYPES[datatype]).copy()
+    return array.reshape(tuple(shape))
 
 
 def as_list(value: Any) -> list[Any]:
@@ -60,7 +64,7 @@ def as_list(value: Any) -> list[Any]:
     return [value] if single or not hasattr(value, "__iter__") else list(value)
 
 
-def _to_bytes(name: str, value: Any) -> bytes:
+def to_bytes(name: str, value: Any) -> bytes:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if name == "image":

@@ -26,6 +26,7 @@ from triptych_export.gate.compare import RELATIVE_ERROR
 from triptych_export.gate.encoder import EncoderGate
 from triptych_export.gate.matching import MatchingGate
 from triptych_export.parts import LanguagePart, MatchingPart, Part, VisionPart, precisions_to_try
+from triptych_export.perf_inputs import write_perf_inputs
 from triptych_export.poolers.pooler import Pooler, PoolerOptions, read_pooler
 from triptych_export.progress import say
 from triptych_export.sources import (
@@ -163,6 +164,7 @@ class _Job:
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / path).write_text(text)
             self._pooler.write(layout.pooler_path(folder, self._name))
+            write_perf_inputs(folder, manifest)
             parts: list[Part]
             if isinstance(source, EncoderSource):
                 insist = self._options.precision != "auto"

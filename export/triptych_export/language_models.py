@@ -13,7 +13,7 @@ from triptych_contract.manifest import LanguageSpec
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.poolers.classifier import HEAD_KEYS, head_task
 from triptych_export.poolers.sentence_folder import apply_lower_case
-from triptych_export.tokenizer import open_tokenizer, stated_length
+from triptych_export.tokenizer import chat_format, open_tokenizer, stated_length
 from triptych_export.weights import Network, WeightFiles, check_weights
 from triptych_models import gpt2, llama, opt, t5
 
@@ -43,6 +43,7 @@ class LanguageModel:
     tokenizer: Tokenizer
     spec: LanguageSpec
     max_tokens: int | None = None  # A sentence-transformers folder's own limit.
+    chat: dict[str, Any] | None = None  # What `layout.CHAT_FILE` holds.
 
     @property
     def bos_id(self) -> int | None:
@@ -144,4 +145,4 @@ def open_within(checkpoint: Checkpoint, values: dict[str, Any], prefix: str) -> 
         bos_id, start_id = next(iter(bos_ids), None), None
     spec = LanguageSpec(vocab_size, *sizes, *heads, bos_id, eos_ids, start_id)
     most = stated_length(theirs) if checkpoint.modules() else None
-    return LanguageModel(checkpoint, network, encoder, tokenizer, spec, most)
+    return LanguageModel(checkpoint, network, encoder, tokenizer, spec, most, chat_format(theirs))

@@ -1,5 +1,6 @@
 """The parts of an export that the gate judges one by one, and the precisions to try for each."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -83,6 +84,8 @@ class LanguagePart(OwnNetworks):
         self._runtime = layout.runtime_of(manifest, "language_model")
         folder = layout.version_folder(repository, manifest.name, layout.LANGUAGE_MODEL)
         source.language_model.tokenizer.save(str(folder / layout.TOKENIZER_FILE), False)
+        if chat := source.language_model.chat:
+            (folder / layout.CHAT_FILE).write_text(json.dumps(chat))
         np.save(
             folder / layout.TOKEN_EMBEDDINGS_FILE, self._network.weight("tokens.weight").numpy()
         )

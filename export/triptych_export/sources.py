@@ -15,6 +15,8 @@ from triptych_export.encoders.source import Encoder, open_encoder
 from triptych_export.language_models import LanguageModel, generates, open_alone
 from triptych_export.poolers.pooler import Body
 
+_LEAST_TEXT = 8
+
 
 @dataclass(frozen=True)
 class _Located:
@@ -50,6 +52,9 @@ class Source(_Located):
     page_reader: PageReader | None = None
 
     def within(self, context_tokens: int) -> "Source":
+        vision = self.vision_spec()
+        if 0 < context_tokens < (least := _LEAST_TEXT + (vision.rows_per_image if vision else 0)):
+            raise TriptychError(f"context_tokens must be at least {least} for this model")
         return replace(self, language_model=self.language_model.within(context_tokens))
 
     def body(self) -> Body:

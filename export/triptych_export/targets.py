@@ -31,6 +31,7 @@ _UNKNOWN_DEVICE_CACHE_BYTES = 7 * 2**30
 _HOST_CACHE_BYTES = 2 * 2**30
 # Below this, every slot counts: the published captions are made with five beams.
 _FEW_SEQUENCES = 8
+_PAGES_AT_ONCE = 4
 _CPU_ENCODER = {"max_batch_sequences": 64, "max_batch_tokens": 512}
 _GPU_ENCODER = {"max_batch_sequences": 256, "max_batch_tokens": 16384, "max_encoder_tokens": 8192}
 
@@ -55,9 +56,14 @@ def settings_for(manifest: Manifest, given: Mapping[str, int]) -> dict[str, int]
     if manifest.matching:
         return dict(given)
     values_per_token = 2 * spec.layers * spec.heads * spec.head_size
+    # A page's answer reserves a whole context, and seldom fills a quarter of it.
+    least = spec.context_tokens * (_PAGES_AT_ONCE if manifest.tiling else 1)
+    fitting = _HOST_CACHE_BYTES // (4 * values_per_token)
+    usual = Settings.cache_tokens
+    tokens = max(least, min(usual, fitting) if manifest.runtime == "onnxruntime" else usual)
+    host = {"cache_tokens": tokens} if tokens != usual else {}
     if manifest.runtime == "onnxruntime":
-        tokens = max(spec.context_tokens, _HOST_CACHE_BYTES // (4 * values_per_token))
-        return {**({"cache_tokens": tokens} if tokens < Settings.cache_tokens else {}), **given}
+        return {**host, **given}
     # A device's cache has a whole context for each sequence.
     room, most = _UNKNOWN_DEVICE_CACHE_BYTES, Settings.max_batch_sequences
     if manifest.build.gpu:
@@ -66,7 +72,7 @@ def settings_for(manifest: Manifest, given: Mapping[str, int]) -> dict[str, int]
     fit = room // ((2 if for_gpu else 4) * values_per_token * spec.context_tokens)
     sequences = max(n for n in (1, *range(_FEW_SEQUENCES), *buckets(most)) if n <= max(1, fit))
     if not for_gpu:
-        return {**({"max_batch_sequences": sequences} if sequences < most else {}), **given}
+        return {**host, **({"max_batch_sequences": sequences} if sequences < most else {}), **given}
     sequences = given.get("max_batch_sequences", sequences)
     return {
         "max_batch_sequences": sequences,

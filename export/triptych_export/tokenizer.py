@@ -16,6 +16,15 @@ def stated_length(tokenizer: Any) -> int | None:
     return int(most) if most < 10**7 else None
 
 
+def chat_format(tokenizer: Any) -> dict[str, Any] | None:
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        template = template.get("default")
+    return (
+        {"template": template, "special_tokens": tokenizer.special_tokens_map} if template else None
+    )
+
+
 def open_tokenizer(
     checkpoint: Checkpoint, trust_remote_code: bool = False
 ) -> tuple[Tokenizer, Any]:

@@ -27,6 +27,8 @@ ENGINE_SUFFIX = ".plan"
 MODULE_SUFFIX = ".json"
 CHECKPOINT_SUFFIX = ".checkpoint"
 TOKENIZER_FILE = "tokenizer.json"
+# The chat template and its special tokens. Absent where the checkpoint has none.
+CHAT_FILE = "chat.json"
 TOKEN_EMBEDDINGS_FILE = "token_embeddings.npy"
 # A page's two sizes have graphs of their own, so that every shape but the batch's is fixed.
 PAGE_GRAPHS = {"view": ("view_tower", "view_flow"), "tile": ("tile_tower", "tile_flow")}
@@ -42,6 +44,8 @@ GRAPH_HOMES = {
     **{graph: VISION_ENCODER for chain in PAGE_GRAPHS.values() for graph in chain},
     "projection": PROJECTION,
 }
+# The model that each of perf_analyzer's input files is for.
+PERF_WORKLOADS = {"generate": LANGUAGE_MODEL, "caption": LANGUAGE_MODEL, "embed": ENCODE}
 FEATURES = "features"
 # The RGB bytes of a page's tiles and then of its view: a quarter the size of pixel values.
 PAGE = TensorSpec("page", "UINT8", (-1, -1))
@@ -88,6 +92,10 @@ def graph_path(repository: Path, name: str, graph: str, suffix: str = ".onnx") -
 def tokenizer_path(repository: Path, manifest: Manifest) -> Path:
     role = LANGUAGE_MODEL if manifest.generates else ENCODE
     return version_folder(repository, manifest.name, role) / TOKENIZER_FILE
+
+
+def perf_input_path(repository: Path, name: str, workload: str) -> Path:
+    return repository / f"{name}{PERF_WORKLOADS[workload]}" / f"perf_{workload}.json"
 
 
 def pooler_path(repository: Path, name: str) -> Path:

@@ -5,6 +5,7 @@ from pathlib import Path
 from triptych_contract import layout
 from triptych_contract.layout import Ensemble, Stage
 from triptych_contract.manifest import Manifest, check_name
+from triptych_contract.tasks import every_task
 from triptych_contract.tensors import TensorSpec
 
 
@@ -23,6 +24,10 @@ def render(manifest: Manifest) -> dict[str, str]:
     name, files = manifest.name, {}
     for stage in layout.stages(manifest).values():
         files[f"{name}{stage.role}/config.pbtxt"] = _stage_config(name, stage)
+        if stage.role == layout.ENCODE:  # For clients to read.
+            files[f"{name}{stage.role}/config.pbtxt"] += _parameter(
+                "tasks", " ".join(every_task(manifest))
+            )
         files[f"{name}{stage.role}/1/model.py"] = (
             f"from triptych_backend.edge.models import {stage.entry}\n\n"
             f"TritonPythonModel = {stage.entry}\n"
@@ -57,9 +62,13 @@ def _stage_config(name: str, stage: Stage) -> str:
         *_tensors("input", stage.inputs, stage.optional_inputs, stage.batched),
         *_tensors("output", stage.outputs, False, stage.batched),
         "instance_group [{ kind: KIND_CPU count: 1 }]",
-        f'parameters {{ key: "export" value {{ string_value: "{name}" }} }}',
+        _parameter("export", name),
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines)
+
+
+def _parameter(key: str, value: str) -> str:
+    return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
 
 
 def _ensemble_config(name: str, ensemble: Ensemble) -> str:

@@ -42,7 +42,7 @@ def _logprob_outputs(prefix: str) -> list[TensorSpec]:
 
 
 GENERATE_INPUTS = [
-    *_scalars("BYTES", "text_input", "image"),
+    *_scalars("BYTES", "text_input", "messages", "image"),
     *_lists("INT32", "input_ids"),
     *_scalars("INT32", "max_tokens", "min_tokens", "truncate", "top_k", "top_logprobs"),
     *_scalars("FP32", "temperature", "top_p"),
@@ -54,7 +54,7 @@ GENERATE_INPUTS = [
     *_scalars("BOOL", "ignore_eos", "stream", "logprobs", "prompt_logprobs", "fit_max_tokens"),
 ]
 GENERATE_OUTPUTS = [
-    *_scalars("BYTES", "text_output", "finish_reason"),
+    *_scalars("BYTES", "text_output", "finish_reason", "prompt_text"),
     *_lists("INT32", "token_ids", "prompt_token_ids"),
     *_scalars("INT32", "num_input_tokens", "num_output_tokens"),
     *_logprob_outputs(""),

@@ -115,6 +115,8 @@ def load(path: Path, where: torch.device) -> tuple[nn.Module, FloatTypes]:
         for leaf in module.modules():
             if isinstance(leaf, _PRODUCTS):
                 leaf.register_forward_pre_hook(lambda _, inputs: inputs[0].to(types.products))
+            elif isinstance(leaf, ops.Norm):  # CUDA's takes no other type than its weights'.
+                leaf.register_forward_pre_hook(lambda _, inputs: inputs[0].to(types.stream))
     return module.requires_grad_(False).eval(), types
 
 

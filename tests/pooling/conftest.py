@@ -1,6 +1,5 @@
 import pytest
 import torch
-import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -12,13 +11,6 @@ from triptych_export.export import ExportOptions, export
 TAGS = ["O", "B-X", "=cmd|' /C'!A0", 'say "é"']
 
 
-def save_gpt2_classifier(folder, base, auto_class, **changes):
-    config = transformers.AutoConfig.from_pretrained(base, pad_token_id=256, **changes)
-    tiny.redraw(getattr(transformers, auto_class).from_config(config)).save_pretrained(folder)
-    tiny.byte_tokenizer().save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory, tiny_gpt2):
     """A folder of tiny checkpoints, named as they are served."""
@@ -28,9 +20,9 @@ def checkpoints(tmp_path_factory, tiny_gpt2):
     save_encoder(folder / "tags", auto_class=TOKEN, id2label=dict(enumerate(TAGS)))
     many = {"num_labels": 3, "problem_type": "multi_label_classification"}
     save_encoder(folder / "topics", "distilbert", SEQUENCE, hidden_dim=48, **many)
-    save_gpt2_classifier(folder / "gpt-classes", tiny_gpt2, SEQUENCE, num_labels=3)
-    save_gpt2_classifier(folder / "gpt-cross", tiny_gpt2, SEQUENCE, num_labels=1)
-    save_gpt2_classifier(folder / "gpt-tags", tiny_gpt2, TOKEN, num_labels=4)
+    tiny.save_gpt2_classifier(folder / "gpt-classes", tiny_gpt2, SEQUENCE, num_labels=3)
+    tiny.save_gpt2_classifier(folder / "gpt-cross", tiny_gpt2, SEQUENCE, num_labels=1)
+    tiny.save_gpt2_classifier(folder / "gpt-tags", tiny_gpt2, TOKEN, num_labels=4)
 
     torch.manual_seed(0)
     layers = [

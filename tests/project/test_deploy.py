@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from support.serving import serving
-from triptych.server.ports import Ports
+from triptych.server.ports import API_PORT, Ports
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def test_the_image_gets_every_file_that_the_wheel_needs(root, dockerfile):
 
 def test_compose_publishes_on_loopback_and_keeps_the_engines(root, dockerfile):
     service = yaml.safe_load((root / "deploy/compose.yaml").read_text())["services"]["server"]
-    ports = (Ports.http, Ports.grpc, Ports.metrics)
+    ports = (Ports.http, Ports.grpc, Ports.metrics, API_PORT)
     assert service["ports"] == [f"127.0.0.1:{port}:{port}" for port in ports]
     (mount,) = service["volumes"]
     assert f"TRIPTYCH_CACHE={mount.split(':')[1]}/" in dockerfile

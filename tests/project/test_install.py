@@ -1,14 +1,15 @@
 """The product as a new user meets it. These test the last commit, not the working tree."""
 
+import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 
 import pytest
 
-from support.serving import is_ready, port_flags, wait_until
+from support import manual
+from support.serving import is_ready, port_flags, served, wait_until
 from triptych.server.ports import Ports
 from triptych_export.samples import drawings
 
@@ -45,35 +46,49 @@ def test_an_install_outside_the_checkout_serves_and_runs_the_docs(clone, tmp_pat
         run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, clone)
         (target,) = tmp_path.glob("*.whl")
     run(sys.executable, "-m", "venv", tmp_path / "env")
-    run(tmp_path / "env/bin/pip", "install", "--constraint", clone / "constraints.txt", target)
-    pages = (clone / "README.md").read_text() + (clone / "docs/api.md").read_text()
+    run(
+        tmp_path / "env/bin/pip",
+        "install",
+        "--constraint",
+        clone / "constraints.txt",
+        target,
+        "openai",
+    )
+    pages = manual.read_pages(clone)
     clone.rename(tmp_path / "gone")
-    drawings.stop_sign().save(tmp_path / "dog.jpg")
+    manual.prepare(tmp_path)
 
-    ports = Ports.free()
+    ports, api = Ports.free(), Ports.free().http
     environment = {**os.environ, "TRIPTYCH_CACHE": str(tmp_path / "cache")}
-    command = [tmp_path / "env/bin/triptych", "serve", "starter", *port_flags(ports)]
+    command = [
+        tmp_path / "env/bin/triptych",
+        "serve",
+        "starter",
+        *port_flags(ports),
+        f"--api-port={api}",
+    ]
     with subprocess.Popen(command, cwd=tmp_path, env=environment) as server:
         try:
             wait_until(lambda: server.poll() is not None or is_ready(ports), 900)
             outputs = [
                 run(*example, cwd=tmp_path)
-                for example in examples(pages, tmp_path / "env/bin", ports)
+                for example in manual.examples(
+                    pages, tmp_path / "env/bin", ports, f"http://{ports.url(api)}"
+                )
             ]
         finally:
             server.terminate()
     assert server.returncode == 0
-    assert all(outputs)
     assert sum("a photo of a stop sign" in output for output in outputs) >= 3
 
 
-def examples(pages, programs, ports):
-    """The blocks that call a running server, pointed at ours."""
-    pages = pages.replace("localhost:8000", ports.url(ports.http))
-    pages = pages.replace("localhost:8001", ports.url(ports.grpc))
-    for code in re.findall(r"```python\n(.*?)```", pages, re.S):
-        yield programs / "python", "-c", code
-    for line in re.findall(r"^curl .*", pages, re.M):
-        yield *shlex.split(line), "--fail", "--silent", "--noproxy", "*"
-    for line in re.findall(r"^triptych ((?:generate|embed|score|rerank) .*)", pages, re.M):
-        yield programs / "triptych", *shlex.split(line), "--url", ports.url(ports.grpc)
+def test_the_client_installs_alone(clone, tmp_path, words_repository):
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    run(tmp_path / "env/bin/pip", "install", clone / "clients")
+    installed, program = run(tmp_path / "env/bin/pip", "freeze"), tmp_path / "env/bin/triptych"
+    assert not re.search("torch|transformers|onnx|pytriton|numpy==1", installed)
+    with served(words_repository) as server:
+        printed = run(program, "embed", "--model=words", "--json", "a", "--url", server.url)
+        assert json.loads(printed)["embedding"] == server.client.embed("words", "a")[0].tolist()
+    refused = subprocess.run([program, "export", "a", "--out=b"], capture_output=True, text=True)
+    assert refused.stderr.startswith("error: this command needs triptych_export")

@@ -20,10 +20,12 @@ from triptych_backend.media.pages import from_page, grid_for, to_page
 from triptych_contract.pixels import PixelRecipe, Tiling
 from triptych_export import weights
 from triptych_export.export import ExportOptions, export
+from triptych_export.gate.language_reference import answers
 from triptych_export.gate.running import image_rows
+from triptych_export.gate.texts import Sample
 from triptych_export.gate.verify import verify
 from triptych_export.sources import EncoderSource, open_any_source
-from triptych_models import ops
+from triptych_models import ops, saved
 
 REAL = PixelRecipe(1024, 3, 1 / 255, [0.5] * 3, [0.5] * 3), Tiling(768, 2, 6, 144, [127] * 3)
 UNCHECKED = ExportOptions("ocr", precision="fp32", skip_verify=True)
@@ -167,3 +169,31 @@ def test_a_long_context_is_cut_at_export_and_another_rotation_is_an_encoder(chec
     rope = {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0}}
     other = tiny.variant(checkpoint("qwen2"), tmp_path / "yarn", rope)
     assert isinstance(open_any_source(str(other)), EncoderSource)
+
+
+def test_the_context_must_hold_an_image_and_the_cache_holds_the_context(checkpoint, tmp_path):
+    with pytest.raises(TriptychError, match="context_tokens must be at least 265"):
+        open_any_source(str(checkpoint("ocr"))).within(260)
+    source = tiny.variant(
+        checkpoint("qwen2"), tmp_path / "long", {"max_position_embeddings": 10**5}
+    )
+    options = ExportOptions(precision="fp32", skip_verify=True, settings={"context_tokens": 30000})
+    assert export(str(source), tmp_path / "out", options).settings == {"cache_tokens": 30000}
+
+
+def test_fp32_is_judged_up_to_a_tie_between_experts(checkpoint):
+    model, sample = deepseek.Reference(checkpoint("ocr")).model, Sample(list(range(40)))
+    assert len(answers(model, [sample])[0].judged(True).hidden) == 40
+    model.model.language_model.layers[2].mlp.gate.weight.data.zero_()
+    (tied,) = answers(model, [sample])
+    assert [len(tied.judged(exact).hidden) for exact in (True, False)] == [2, 40]
+
+
+def test_in_bf16_every_norm_gets_its_weights_type_as_cuda_demands(checkpoint, tmp_path):
+    export(str(checkpoint("ocr")), tmp_path, ExportOptions("o", "torch", "bf16", skip_verify=True))
+    module, _ = saved.load(tmp_path / "o_vision_encoder/1/tile_tower.json", torch.device("cpu"))
+    same = []
+    for norm in filter(lambda one: isinstance(one, ops.Norm), module.modules()):
+        norm.register_forward_hook(lambda one, x, _: same.append(x[0].dtype == one.weight.dtype))
+    module(torch.zeros(1, 3, 96, 96))
+    assert same == [True] * 6

@@ -10,6 +10,7 @@ from support.serving import served
 from support.stepping import Bench
 from triptych_contract.errors import Cancelled, InternalError
 from triptych_contract.manifest import read_manifest
+from triptych_export.export import ExportOptions, export
 
 RUNTIMES = ["onnxruntime", "torch", pytest.param("tensorrt", marks=pytest.mark.slow)]
 
@@ -100,3 +101,19 @@ def test_experts_in_captured_steps(exported, reader):
     answers = [bench.generate(bench.tokenizer.encode(t).ids, 12, eos_ids=ends) for t in texts]
     bench.drain()
     assert [one.ids for one in answers] == [reader.generate(text)[1] for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("runtime", "precision"),
+    [("onnxruntime", "int8"), pytest.param("tensorrt", "fp16", marks=pytest.mark.slow)],
+)
+def test_a_page_reader_below_fp32_is_close_and_really_rounded(
+    checkpoint, tmp_path, runtime, precision
+):
+    options = ExportOptions("ocr", runtime, precision, random_weights=True)
+    manifest = export(str(checkpoint("ocr")), tmp_path, options)
+    assert [name for name, label in manifest.precisions.items() if precision not in label] == [
+        "projection"
+    ]
+    assert min(one.value for one in manifest.fidelity) > 1e-4
+    assert len(list(tmp_path.rglob("*.plan"))) == 4 * (runtime == "tensorrt")

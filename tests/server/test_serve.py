@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import openai
 import psutil
 import pytest
 from PIL import Image
@@ -118,3 +119,16 @@ def test_the_machines_own_tritonserver_is_preferred(tmp_path, monkeypatch):
     (tmp_path / "tritonserver").symlink_to(bundled[0])
     monkeypatch.setenv("PATH", str(tmp_path))
     assert triton_command(tmp_path)[0] == [str(tmp_path / "tritonserver")]
+
+
+def test_serve_starts_the_api_with_its_key(words_repository):
+    port = Ports.free().http
+    with serving(words_repository, f"--api-port={port}", TRIPTYCH_API_KEY="secret"):
+        sdk = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="secret")
+        assert sdk.completions.create(model="words", prompt="a").usage.prompt_tokens == 1
+        with pytest.raises(openai.AuthenticationError):
+            sdk.with_options(api_key="other").models.list()
+        refused = run_cli(
+            "serve", words_repository, *port_flags(Ports.free()), f"--api-port={port}"
+        )
+    assert "choose another --api-port" in refused.stderr

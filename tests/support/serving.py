@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from triptych import Client
+from triptych.api.running import running_api
 from triptych.server.ports import Ports
 from triptych.server.process import TritonServer
 
@@ -23,6 +25,10 @@ CLI = [sys.executable, "-m", "triptych"]
 class Served:
     ports: Ports
     client: Client
+
+    @property
+    def url(self):
+        return self.ports.url(self.ports.grpc)
 
     def connect(self, port=None):
         return closing(
@@ -63,12 +69,24 @@ class Served:
 @contextmanager
 def served(*repositories, **settings):
     ports = Ports.free()
-    with TritonServer(repositories, ports, settings), Client(ports.url(ports.grpc), 120) as client:
+    with (
+        TritonServer(repositories, ports, settings),
+        Client(ports.url(ports.grpc), 120, retries=0) as client,
+    ):
         yield Served(ports, client)
 
 
+@contextmanager
+def api_for(triton_url, key=None):
+    """Yields the API's URL."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, running_api(listener, triton_url, key):
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
 def port_flags(ports):
-    return [f"--{kind}-port={getattr(ports, kind)}" for kind in ("http", "grpc", "metrics")]
+    return [f"--{kind}-port={getattr(ports, kind)}" for kind in ("http", "grpc", "metrics")] + [
+        "--api-port=0"
+    ]
 
 
 def wait_until(condition, seconds=120):
@@ -109,7 +127,7 @@ def file_of(image, kind="PNG", **options):
 def serving(*arguments, prefix=(), **environment):
     """`triptych serve` as a process, where `served` starts Triton directly."""
     ports = Ports.free()
-    command = [*prefix, *CLI, "serve", *map(str, arguments), *port_flags(ports)]
+    command = [*prefix, *CLI, "serve", *port_flags(ports), *map(str, arguments)]
     with subprocess.Popen(command, env={**os.environ, **environment}) as process:
         try:
             wait_until(lambda: process.poll() is not None or is_ready(ports))

@@ -80,3 +80,10 @@ def variant(checkpoint, folder, config=None, weights=None):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def save_gpt2_classifier(folder, base, auto_class, **changes):
+    config = transformers.AutoConfig.from_pretrained(base, pad_token_id=256, **changes)
+    redraw(getattr(transformers, auto_class).from_config(config)).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder

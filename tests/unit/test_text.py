@@ -67,3 +67,14 @@ def test_a_stop_string_passes_until_stopping_is_allowed():
     scanner = StopScanner(["ab"])
     assert scanner.add("xaba", may_stop=False) == ("xab", False)
     assert scanner.add("b") == ("", True)
+
+
+@given(st.text("a é😀鑫", max_size=12), st.booleans())
+def test_a_sentencepiece_stream_keeps_whole_characters_and_its_first_space(text, continues):
+    pieces = ["a", "\u2581", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({p: n for n, p in enumerate(pieces)}, [], byte_fallback=True))
+    steps = decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    stream = Detokenizer(tokenizer, tokenizer.encode("é").ids * continues)
+    sent = [stream.add(token) for token in tokenizer.encode(text.replace(" ", "\u2581")).ids]
+    assert "".join(sent) + stream.flush() == (text if continues else text.removeprefix(" "))

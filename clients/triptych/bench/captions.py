@@ -155,7 +155,7 @@ def _time_peer(source: Path, rounds: int) -> dict[tuple[int, str], list[float]]:
         # The first call also brings the weights into memory.
         (first,) = _rates(caption, 1, 1, photos)
         hopeless = first * _HOPELESS < max(alone, default=0)
-        rates[1, system] = _rates(caption, 1, 1 if hopeless else rounds, photos)
+        rates[1, system] = [first] if hopeless else _rates(caption, 1, rounds, photos)
         alone += rates[1, system]
         if max(rates[1, system]) * _HOPELESS >= max(alone):
             rates |= {(load, system): _rates(caption, load, rounds, photos) for load in _LOADS[1:]}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from triptych.bench import memory, workloads
+from triptych.bench.api import api_process
 from triptych.client import Client
 from triptych.server.ports import Ports
 from triptych.server.process import TritonServer
@@ -47,7 +48,8 @@ def run_benchmark(rounds: int) -> dict[str, Any]:
 def _speeds(repository: Path, peer: Any, ids: list[int], rounds: int) -> list[dict[str, Any]]:
     size, ports = workloads.PROMPT_TOKENS, Ports.free()
     rates: dict[tuple[int, str], list[float]] = defaultdict(list)
-    with TritonServer([repository], ports), Client(ports.url(ports.grpc), 600) as client:
+    url = ports.url(ports.grpc)
+    with TritonServer([repository], ports), Client(url, 600) as client, api_process(url) as api:
         workloads.through_server(client, _NAME, [ids[-size:]], 1, stream=False)
         workloads.through_transformers(peer, [ids[-size:]], 1)
         for turn in track(range(rounds), "Timing"):
@@ -57,6 +59,9 @@ def _speeds(repository: Path, peer: Any, ids: list[int], rounds: int) -> list[di
                 for system, stream in (("Triptych", False), ("Triptych, streamed", True)):
                     rate = workloads.through_server(client, _NAME, prompts, clients, stream)
                     rates[clients, system].append(rate)
+                    if clients > 1:
+                        rate = workloads.through_api(api, _NAME, prompts, clients, stream)
+                        rates[clients, system.replace("Triptych", "API")].append(rate)
     return [
         {
             "clients": clients,

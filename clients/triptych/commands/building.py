@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 from triptych.commands.options import Json, Set
 from triptych_contract.manifest import Manifest
 from triptych_contract.settings import parse_settings
+from triptych_contract.tasks import every_task
 
 Trust = Annotated[
     bool, Option("--trust-remote-code", help="Run the Python code that a checkpoint brings.")
@@ -38,7 +39,6 @@ def export(
     Example: triptych export openai-community/gpt2 --out models
     """
     changes = parse_settings(settings or [])
-    from triptych_backend.stages.encode_options import tasks_of
     from triptych_export.export import ExportOptions, export
 
     options = ExportOptions(
@@ -56,8 +56,7 @@ def export(
     )
     manifest = export(source, out, options)
     _print_report(manifest)
-    tasks = ["generate"] * manifest.generates + tasks_of(manifest)
-    print(f"Exported {manifest.name} to {out}, for {', '.join(tasks)}")
+    print(f"Exported {manifest.name} to {out}, for {', '.join(every_task(manifest))}")
 
 
 def verify(

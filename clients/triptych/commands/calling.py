@@ -1,14 +1,31 @@
 """generate and embed: requests to a running server."""
 
 import dataclasses
-import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
+import numpy.typing as npt
 from typer import Argument, Option
 
+from triptych.bulk.rows import Row
+from triptych.bulk.writing import Result
 from triptych.client import Client
-from triptych.commands.options import Input, Json, Model, Truncate, Url, texts_from
+from triptych.commands.options import (
+    Bulk,
+    Column,
+    Format,
+    Json,
+    Model,
+    Out,
+    Rows,
+    Truncate,
+    Url,
+    inputs_of,
+    paired,
+)
+from triptych_contract.errors import TriptychError
 
 
 def generate(
@@ -16,7 +33,7 @@ def generate(
     prompt: Annotated[str | None, Argument(help="May be left out with --image.")] = None,
     image: Path | None = None,
     url: Url = "localhost:8001",
-    input_file: Input = None,
+    input_file: Rows = None,
     max_tokens: int | None = None,
     temperature: Annotated[float | None, Option(help="Greedy unless above 0.")] = None,
     top_p: float | None = None,
@@ -28,13 +45,19 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="A stop string. Repeatable.")] = None,
     truncate: Truncate = None,
     as_json: Json = False,
+    out: Out = None,
+    column: Column = None,
+    kind: Format = None,
+    chat: Annotated[bool, Option("--chat", help="Send the text as a user's message.")] = False,
+    concurrency: Annotated[int, Option(min=1, max=1024, help="Rows at once.")] = 16,
 ) -> None:
-    """Continue a prompt or caption a picture, printing the text as it comes.
+    """Continue prompts or caption pictures. A single answer is printed as it comes.
+
+    With a folder of images, PROMPT is asked of each. With a file, --image is shown with each row.
 
     Example: triptych generate --model starter --image dog.jpg
     """
     options: dict[str, Any] = {
-        "image": image,
         "max_tokens": max_tokens,
         "temperature": temperature,
         "top_p": top_p,
@@ -46,16 +69,31 @@ def generate(
         "stop_words": stop or None,
         "truncate": truncate,
     }
-    prompts: list[str | None] = [*texts_from([] if prompt is None else [prompt], input_file)]
+    if out and out.suffix.lower() == ".npy":
+        raise TriptychError("text cannot go into a .npy file; use .jsonl")
+    bulk = Bulk(input_file, kind, column, out, as_json)
+    of_folder = input_file is not None and input_file.is_dir()
+    alone = (prompt is not None and not of_folder) or (image is not None and input_file is None)
+    source = bulk.source([Row(prompt, image)] * alone)
+
+    def arguments(row: Row) -> dict[str, Any]:
+        text = prompt if row.text is None else row.text
+        asked = (
+            {"messages": [{"role": "user", "content": text or ""}]} if chat else {"prompt": text}
+        )
+        return {"image": row.image or image, **asked, **options}
+
+    def ask(rows: Sequence[Row]) -> list[Result]:
+        answer = client.generate(model, **arguments(rows[0]))
+        fields = {k: v for k, v in dataclasses.asdict(answer).items() if v is not None}
+        return [Result([fields], [answer.text])]
+
     with Client(url) as client:
-        for text in prompts or [None]:
-            if as_json:
-                fields = dataclasses.asdict(client.generate(model, text, **options))
-                print(json.dumps({k: v for k, v in fields.items() if v is not None}), flush=True)
-                continue
-            for piece in client.stream(model, text, **options):
-                print(piece.text, end="", flush=True)
-            print()
+        if not alone or out or as_json:
+            return bulk.run(source, ask, ("generate", model, arguments(Row())), 1, concurrency)
+        for piece in client.stream(model, **arguments(Row())):
+            print(piece.text, end="", flush=True)
+        return print()
 
 
 def embed(
@@ -63,7 +101,7 @@ def embed(
     texts: Annotated[list[str] | None, Argument()] = None,
     image: Annotated[list[Path] | None, Option(help="Repeatable; paired with the texts.")] = None,
     url: Url = "localhost:8001",
-    input_file: Input = None,
+    input_file: Rows = None,
     pooling: Annotated[str | None, Option(help="cls, last, mean or all.")] = None,
     normalize: Annotated[
         bool | None, Option(help="Unit length. Default: the checkpoint's.")
@@ -72,27 +110,36 @@ def embed(
     prompt_name: Annotated[str | None, Option(help="One of the checkpoint's prompts.")] = None,
     truncate: Truncate = None,
     as_json: Json = False,
+    out: Out = None,
+    column: Column = None,
+    kind: Format = None,
 ) -> None:
     """Print a vector for each text or picture, one a line.
 
     Example: triptych embed --model starter "a red sign" "a yellow flower"
     """
+    options: dict[str, Any] = {
+        "task": "embed",
+        "pooling": pooling,
+        "normalize": normalize,
+        "dimensions": dimensions,
+        "prompt_name": prompt_name,
+        "truncate": truncate,
+    }
+
+    def result(rows: npt.NDArray[np.float32], tokens: int) -> Result:
+        vector = None if pooling == "all" or len(rows) != 1 else rows[0]
+        record = {
+            "embedding": (rows if vector is None else vector).tolist(),
+            "num_input_tokens": tokens,
+        }
+        lines = [] if out or as_json else [" ".join(map(str, row)) for row in rows]
+        return Result([record], lines, vector)
+
+    def ask(rows: Sequence[Row]) -> list[Result]:
+        found = client.encode(model, **inputs_of(rows), **options)
+        return list(map(result, found.per_item(), found.num_input_tokens))
+
+    bulk = Bulk(input_file, kind, column, out, as_json)
     with Client(url) as client:
-        encoding = client.encode(
-            model,
-            texts_from(texts or [], input_file) or None,
-            image=image or None,
-            task="embed",
-            pooling=pooling,
-            normalize=normalize,
-            dimensions=dimensions,
-            prompt_name=prompt_name,
-            truncate=truncate,
-        )
-    for index, rows in enumerate(encoding.per_item()):
-        if as_json:
-            vector = (rows if pooling == "all" or len(rows) != 1 else rows[0]).tolist()
-            tokens = encoding.num_input_tokens[index]
-            print(json.dumps({"index": index, "embedding": vector, "num_input_tokens": tokens}))
-        else:
-            print("\n".join(" ".join(map(str, row)) for row in rows))
+        bulk.run(bulk.source(paired(texts, image)), ask, (model, options))

@@ -1,10 +1,18 @@
 """Options that several commands share."""
 
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
+from triptych.bulk import running
+from triptych.bulk.decoding import STDIN
+from triptych.bulk.reading import Source
+from triptych.bulk.rows import Row
 from triptych_contract.errors import TriptychError
 from triptych_contract.text_files import read_text
 
@@ -13,9 +21,21 @@ Set = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
 ]
 Model = Annotated[str, Option(help="The export's NAME.")]
-Url = Annotated[str, Option(metavar="HOST:GRPC_PORT")]
+Url = Annotated[str, Option(metavar="HOST:GRPC_PORT", help="Or http://HOST:HTTP_PORT.")]
 Input = Annotated[Path | None, Option("--input", help="A text file with one item a line.")]
+Rows = Annotated[
+    Path | None,
+    Option("--input", help="A text, CSV or JSON Lines file; a folder of images; or - for a pipe."),
+]
+Out = Annotated[
+    Path | None, Option(help="A .jsonl or .npy file. The same command resumes an unfinished one.")
+]
+Column = Annotated[str | None, Option(help="The column or key that holds the text.")]
+Format = Annotated[str | None, Option("--format", help="text, csv or jsonl. Default: by the name.")]
 Truncate = Annotated[int | None, Option(help="Keep this many tokens; -1 for as many as fit.")]
+
+_BATCH_ROWS = 256
+_BATCHES_AT_ONCE = 3
 
 
 def texts_from(arguments: list[str], file: Path | None) -> list[str]:
@@ -26,3 +46,53 @@ def texts_from(arguments: list[str], file: Path | None) -> list[str]:
     if not (lines := [line for line in read_text(file).split("\n") if line.strip()]):
         raise TriptychError(f"{file} has no text in it")
     return lines
+
+
+@dataclass(frozen=True)
+class Bulk:
+    """A command's options for where its rows come from and its results go."""
+
+    file: Path | None
+    kind: str | None
+    column: str | None
+    out: Path | None
+    as_json: bool
+
+    def source(self, given: list[Row], pairs: bool = False) -> Source | list[Row]:
+        """The arguments; or else the file; or else standard input."""
+        if given and self.file:
+            raise TriptychError("give the items as arguments or with --input, not both")
+        if not (given or self.file) and sys.stdin.isatty():
+            raise TriptychError("give the items as arguments, with --input, or through a pipe")
+        if self.out and self.file and self.out.resolve() == self.file.resolve():
+            raise TriptychError(f"--out would overwrite {self.out}, which is to be read")
+        if self.out and self.out.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".npy"):
+            raise TriptychError("--out takes a file that ends in .jsonl or .npy")
+        return given or Source(self.file or STDIN, self.kind, self.column, pairs)
+
+    def run(
+        self,
+        source: Source | list[Row],
+        ask: running.Ask,
+        command: object,
+        batch_size: int = _BATCH_ROWS,
+        concurrency: int = _BATCHES_AT_ONCE,
+    ) -> None:
+        job = running.Job(ascii(command), ask, batch_size, concurrency)
+        if not running.run(job, source, self.out, self.as_json):
+            raise Exit(1)
+
+
+def paired(texts: Sequence[str] | None, images: Sequence[Path] | None) -> list[Row]:
+    if texts and images and len(texts) != len(images):
+        raise TriptychError(
+            f"there are {len(images)} images and {len(texts)} texts; they are paired one to one"
+        )
+    return [Row(text, image) for text, image in zip_longest(texts or (), images or ())]
+
+
+def inputs_of(rows: Sequence[Row]) -> dict[str, Any]:
+    """A client's arguments for rows of one shape."""
+    fields = {"texts": "text", "image": "image", "text_pair": "pair"}
+    lists = {name: [getattr(row, field) for row in rows] for name, field in fields.items()}
+    return {name: values for name, values in lists.items() if values[0] is not None}

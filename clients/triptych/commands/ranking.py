@@ -2,14 +2,31 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument, Option
 
+from triptych.bulk.rows import Row
+from triptych.bulk.writing import Result
 from triptych.client import Client
-from triptych.commands.options import Input, Json, Model, Truncate, Url, texts_from
+from triptych.commands.options import (
+    Bulk,
+    Column,
+    Format,
+    Json,
+    Model,
+    Out,
+    Rows,
+    Truncate,
+    Url,
+    inputs_of,
+    paired,
+)
 from triptych.progress import one_line
+from triptych.results import Classification
 from triptych_contract.errors import TriptychError
 
 Texts = Annotated[list[str] | None, Argument()]
@@ -23,32 +40,55 @@ def classify(
     pair: Annotated[list[str] | None, Option(help="A second text. Repeatable.")] = None,
     image: Annotated[list[Path] | None, Option(help="Repeatable; paired with the texts.")] = None,
     url: Url = "localhost:8001",
-    input_file: Input = None,
+    input_file: Rows = None,
     activation: Activation = True,
     truncate: Truncate = None,
     as_json: Json = False,
+    out: Out = None,
+    column: Column = None,
+    kind: Format = None,
 ) -> None:
     """Print each text's likeliest class, or with a token classifier each token's.
 
     Example: triptych classify --model bert-base-NER "Ada lives in London"
     """
-    items = texts_from(texts or [], input_file)
+    options: dict[str, Any] = {"activation": None if activation else False, "truncate": truncate}
+
+    def result(row: Row, found: list[Classification]) -> Result:
+        fields = map(dataclasses.asdict, found)
+        records = [
+            {k: v for k, v in one.items() if v is not None and k != "index"} for one in fields
+        ]
+        if len(found) == 1 and (one := found[0]).span is None:
+            return Result(
+                records,
+                [f"{one_line(one.label)}\t{one.score:.4f}"],
+                np.array(one.scores, np.float32),
+            )
+        words = [(one, (row.text or "")[slice(*one.span or (0, 0))]) for one in found]
+        lines = [
+            f"{one_line(word)}\t{one_line(one.label)}\t{one.score:.4f}"
+            for one, word in words
+            if word
+        ]
+        return Result(records, lines, numbered=True)
+
+    def ask(rows: Sequence[Row]) -> list[Result]:
+        found: list[list[Classification]] = [[] for _ in rows]
+        for one in client.classify(model, **inputs_of(rows), **options):
+            found[one.index].append(one)
+        return list(map(result, rows, found))
+
+    bulk = Bulk(input_file, kind, column, out, as_json)
+    source = bulk.source(paired(texts, image), pairs=True)
+    if pair:
+        if len(firsts := list(source)) not in (1, len(pair)):
+            raise TriptychError(f"there are {len(pair)} of --pair for {len(firsts)} items")
+        source = [
+            dataclasses.replace(firsts[n % len(firsts)], pair=one) for n, one in enumerate(pair)
+        ]
     with Client(url) as client:
-        found = client.classify(
-            model,
-            items or None,
-            image=image or None,
-            text_pair=pair or None,
-            activation=None if activation else False,
-            truncate=truncate,
-        )
-    for one in found:
-        if as_json:
-            print(json.dumps({k: v for k, v in dataclasses.asdict(one).items() if v is not None}))
-        elif one.span is None:
-            print(f"{one.label}\t{one.score:.4f}")
-        elif word := items[one.index][slice(*one.span)]:
-            print(f"{one.index}\t{one_line(word)}\t{one.label}\t{one.score:.4f}")
+        bulk.run(source, ask, ("classify", model, options))
 
 
 def score(
@@ -56,36 +96,51 @@ def score(
     texts: Annotated[list[str] | None, Argument(help="The query, then the documents.")] = None,
     image: Annotated[Path | None, Option(help="The query, in place of a text.")] = None,
     url: Url = "localhost:8001",
-    input_file: Input = None,
+    input_file: Rows = None,
     method: Method = None,
     activation: Activation = True,
     truncate: Truncate = None,
     as_json: Json = False,
+    out: Out = None,
+    column: Column = None,
+    kind: Format = None,
 ) -> None:
     """Print how well each document matches a query, in their order.
 
+    A table may have a query and a document in each row, and a folder's images are each scored
+    against one text.
+
     Example: triptych score --model ms-marco-MiniLM-L6-v2 "capital of France" "Paris" "Bananas"
     """
-    query, documents = _query_and_documents(texts or [], input_file, image is None)
+    query, *documents = [None, *(texts or [])] if image or not texts else texts
+    options: dict[str, Any] = {
+        "task": "score",
+        "score_method": method,
+        "activation": None if activation else False,
+        "truncate": truncate,
+    }
+
+    def ask(rows: Sequence[Row]) -> list[Result]:
+        inputs = inputs_of(rows)
+        if query is not None and "image" in inputs:
+            inputs["text_pair"] = [query] * len(rows)
+        elif query is not None or image:
+            seconds = inputs.get("text_pair") or inputs.get("texts")
+            inputs = {"texts": query, "image": image, "text_pair": seconds}
+        scores = client.encode(model, **inputs, **options).output[:, 0]
+        return [Result([{"score": float(one)}], [f"{one:.6g}"], np.array(one)) for one in scores]
+
+    bulk = Bulk(input_file, kind, column, out, as_json)
     with Client(url) as client:
-        scores = client.score(
-            model,
-            query,
-            documents,
-            image=image,
-            score_method=method,
-            activation=None if activation else False,
-            truncate=truncate,
-        )
-    for index, value in enumerate(scores.tolist()):
-        print(json.dumps({"index": index, "score": value}) if as_json else f"{value:.6g}")
+        source = bulk.source([Row(one) for one in documents], pairs=True)
+        bulk.run(source, ask, (model, query, image, options))
 
 
 def rerank(
     model: Model,
     texts: Annotated[list[str] | None, Argument(help="The query, then the documents.")] = None,
     url: Url = "localhost:8001",
-    input_file: Input = None,
+    input_file: Rows = None,
     top_n: Annotated[int | None, Option(min=1, help="Print only the best so many.")] = None,
     method: Method = None,
     truncate: Truncate = None,
@@ -95,7 +150,18 @@ def rerank(
 
     Example: triptych rerank --model ms-marco-MiniLM-L6-v2 "lost card" --input answers.txt --top-n 3
     """
-    query, documents = _query_and_documents(texts or [], input_file, True)
+    if not texts:
+        raise TriptychError("give a query, then documents as arguments or with --input")
+    query, *documents = texts
+    source = Bulk(input_file, None, None, None, as_json).source(
+        list(map(Row, documents)), pairs=True
+    )
+    rows = list(source)
+    for row in rows:
+        if row.error or not (row.pair or row.text):
+            raise TriptychError(f"{source}, line {row.line}: {row.error or 'it has no document'}")
+    if not (documents := [row.pair or row.text or "" for row in rows]):
+        raise TriptychError(f"{source} has no text in it")
     with Client(url) as client:
         ranked = client.rerank(
             model, query, documents, top_n=top_n, score_method=method, truncate=truncate
@@ -103,12 +169,3 @@ def rerank(
     for one in ranked:
         plain = f"{one.index}\t{one.score:.6g}\t{one_line(one.document)}"
         print(json.dumps(dataclasses.asdict(one)) if as_json else plain)
-
-
-def _query_and_documents(
-    texts: list[str], file: Path | None, has_query: bool
-) -> tuple[str | None, list[str]]:
-    documents = texts_from(texts[has_query:], file)
-    if not documents or (has_query and not texts):
-        raise TriptychError("give a query, then documents as arguments or with --input")
-    return texts[0] if has_query else None, documents

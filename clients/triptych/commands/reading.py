@@ -63,7 +63,7 @@ def ocr(
 
 
 def _page_reader(client: Client, wanted: str | None) -> str:
-    names = [one.name for one in client.models() if one.reads_pages]
+    names = [one.name for one in client.models() if "ocr" in one.tasks]
     if wanted in names or (wanted is None and len(names) == 1):
         return wanted or names[0]
     if names:

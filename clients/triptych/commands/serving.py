@@ -1,6 +1,8 @@
-"""serve, demo and bench: the commands that start Triton."""
+"""serve, api, demo, bench and perf: the commands that start a server."""
 
 import json
+import re
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -10,12 +12,14 @@ from typer import Argument, Option
 
 from triptych.client import Client
 from triptych.commands.options import Set
-from triptych.server.ports import Ports
+from triptych.progress import say
+from triptych.server.ports import API_PORT, Ports
 from triptych.wire import image_bytes
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.settings import parse_settings
 
 Port = Annotated[int, Option(min=1, max=65535)]
+ApiKey = Annotated[str | None, Option(envvar="TRIPTYCH_API_KEY", help="Guards the API alone.")]
 
 
 def serve(
@@ -25,17 +29,50 @@ def serve(
     grpc_port: Port = Ports.grpc,
     metrics_port: Port = Ports.metrics,
     settings: Set = None,
+    api_port: Annotated[
+        int | None, Option(min=0, max=65535, help="Default: 9000, if free. 0 for no API.")
+    ] = None,
+    api_key: ApiKey = None,
 ) -> None:
-    """Run Triton in the foreground. A SOURCE is first exported into your cache.
+    """Run Triton and the OpenAI-compatible API. A SOURCE is first exported into your cache.
 
     Example: triptych serve starter
     """
     from triptych.server.supervisor import serve
 
+    ports, changes = Ports(host, http_port, grpc_port, metrics_port), parse_settings(settings or [])
     with suppress(KeyboardInterrupt):
-        serve(
-            sources, Ports(host, http_port, grpc_port, metrics_port), parse_settings(settings or [])
-        )
+        serve(sources, ports, changes, api_port, _checked(api_key))
+
+
+def api(
+    url: Annotated[str, Option(metavar="HOST:GRPC_PORT", help="Triton.")] = "localhost:8001",
+    host: str = Ports.host,
+    api_port: Port = API_PORT,
+    api_key: ApiKey = None,
+) -> None:
+    """Run the OpenAI-compatible API alone, in front of a Triton that is elsewhere.
+
+    Example: triptych api --url gpu-box:8001 --api-key secret
+    """
+    from triptych.api.running import running_api
+
+    ports, key = Ports(host), _checked(api_key)
+    if not (ports.is_loopback or key):
+        say(f"Warning: anyone who can reach {host} can use these models; set --api-key")
+    with (
+        suppress(KeyboardInterrupt),
+        ports.listen("api", api_port) as listener,
+        running_api(listener, url, key),
+    ):
+        say(f"Ready: API http://{ports.url(api_port)}")
+        threading.Event().wait()
+
+
+def _checked(key: str | None) -> str | None:
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        raise TriptychError("--api-key must be printable ASCII, with no spaces, and not empty")
+    return key
 
 
 def demo(
@@ -48,7 +85,6 @@ def demo(
     """
     from triptych.server.process import TritonServer
     from triptych.server.repositories import resolve
-    from triptych_export.progress import say
     from triptych_export.samples.drawings import stop_sign
 
     picture = image_bytes(image or stop_sign())
@@ -111,3 +147,21 @@ def bench(
             print(f"Skipping the encoders: {error}")
     if out:
         out.write_text(json.dumps(report, indent=2) + "\n")
+
+
+def perf(
+    sources: Annotated[list[str], Argument(metavar="REPO_OR_SOURCE...")],
+    clients: Annotated[
+        list[int] | None, Option(min=1, max=256, help="Repeatable. Default: 1, 2, 4, 8 and 16.")
+    ] = None,
+    requests: Annotated[int, Option(min=1, max=1000, help="For each client.")] = 8,
+    out: Annotated[Path, Option(help="The folder for perf.json and perf.png.")] = Path("perf"),
+) -> None:
+    """Start Triton, sweep concurrency with NVIDIA's perf_analyzer, and draw the curves.
+
+    Example: triptych perf starter --clients 1 --clients 16
+    """
+    from triptych.bench.perf import run_perf
+
+    run_perf(sources, clients or [1, 2, 4, 8, 16], requests, out)
+    print(f"Wrote {out / 'perf.json'} and {out / 'perf.png'}")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from triptych_contract.errors import TriptychError, quote
 
+API_PORT = 9000
+
 
 @dataclass(frozen=True)
 class Ports:
@@ -41,15 +43,17 @@ class Ports:
     def check_free(self) -> None:
         with ExitStack() as stack:
             for kind in ("http", "grpc", "metrics"):
-                port = getattr(self, kind)
-                try:
-                    stack.enter_context(socket.create_server((self.address, port)))
-                except OSError as error:
-                    reason = (error.strerror or "").partition(" (while")[0]
-                    raise TriptychError(
-                        f"cannot listen on {self.host}:{port} ({reason}); "
-                        f"choose another --{kind}-port or --host"
-                    ) from None
+                stack.enter_context(self.listen(kind, getattr(self, kind)))
+
+    def listen(self, kind: str, port: int) -> socket.socket:
+        try:
+            return socket.create_server((self.address, port))
+        except OSError as error:
+            reason = (error.strerror or "").partition(" (while")[0]
+            raise TriptychError(
+                f"cannot listen on {self.host}:{port} ({reason}); "
+                f"choose another --{kind}-port or --host"
+            ) from None
 
     def flags(self) -> list[str]:
         """Triton listens on every interface unless it is given all three addresses."""

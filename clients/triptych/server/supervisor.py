@@ -1,10 +1,13 @@
 """Keeping a server up: Triton does not restart a stage that has died."""
 
+import socket
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import NoReturn
 
-from triptych.server.ports import Ports
+from triptych.api.running import running_api
+from triptych.server.ports import API_PORT, Ports
 from triptych.server.process import TritonServer
 from triptych.server.repositories import resolve
 from triptych_contract.errors import TriptychError
@@ -15,8 +18,45 @@ _MAX_RESTARTS = 5
 _WITHIN_S = 300
 
 
-def serve(arguments: Sequence[str], ports: Ports, settings: Mapping[str, int]) -> NoReturn:
-    """Runs until an exception, such as the one that a signal raises, takes Triton down."""
+def serve(
+    arguments: Sequence[str],
+    ports: Ports,
+    settings: Mapping[str, int],
+    api_port: int | None = None,
+    api_key: str | None = None,
+) -> NoReturn:
+    """Runs until an exception, such as the one that a signal raises, takes Triton down.
+
+    With no `api_port`, the API has its usual one if that is free. With 0 there is no API.
+    """
+    with ExitStack() as stack:
+        address = ""
+        if listener := _api_listener(ports, api_port, api_key):
+            stack.enter_context(listener)
+            stack.enter_context(running_api(listener, ports.url(ports.grpc), api_key))
+            address = f", API http://{ports.url(listener.getsockname()[1])}"
+        _supervise(arguments, ports, settings, address)
+
+
+def _api_listener(ports: Ports, port: int | None, key: str | None) -> socket.socket | None:
+    if port == 0:
+        return None
+    try:
+        if (wanted := port or API_PORT) in (ports.http, ports.grpc, ports.metrics):
+            raise TriptychError(
+                f"{wanted} is also one of Triton's ports; choose another --api-port"
+            )
+        return ports.listen("api", wanted)
+    except TriptychError as error:
+        if port or key:
+            raise
+        say(f"Warning: there will be no OpenAI-compatible API: {error}")
+        return None
+
+
+def _supervise(
+    arguments: Sequence[str], ports: Ports, settings: Mapping[str, int], api_address: str
+) -> NoReturn:
     ports.check_free()
     repositories = resolve(arguments, settings)
     names = ", ".join(
@@ -26,7 +66,8 @@ def serve(arguments: Sequence[str], ports: Ports, settings: Mapping[str, int]) -
     )
     if not ports.is_loopback:
         say(
-            f"Warning: anyone who can reach {ports.host} can use these models. Triton has no login."
+            f"Warning: anyone who can reach {ports.host} can use these models. Triton has no "
+            "login, and --api-key does not guard its ports."
         )
     faults: list[float] = []
     while True:
@@ -34,7 +75,7 @@ def serve(arguments: Sequence[str], ports: Ports, settings: Mapping[str, int]) -
         with TritonServer(list(repositories), ports, settings) as server:
             say(
                 f"Ready: {names} on HTTP {ports.url(ports.http)}, gRPC {ports.url(ports.grpc)}, "
-                f"metrics {ports.url(ports.metrics)}"
+                f"metrics {ports.url(ports.metrics)}{api_address}"
             )
             while not (fault := server.fault()):
                 time.sleep(0.25)

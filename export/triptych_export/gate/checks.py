@@ -46,18 +46,20 @@ class Gate:
             self._lead = source.language_model.network.weight("tokens.weight")[[spec.bos_id or 0]]
             self._after_image = Sample(self._after_image.ids[1:])
         self._image_rows: dict[object, list[Tensor]] = {}
-        self._their_batches: dict[int, list[Tensor]] = {}
+        self._their_batches: dict[int, list[Answer]] = {}
 
     @torch.no_grad()
     def language(self, repository: Path, manifest: Manifest) -> list[Measurement]:
         exact = manifest.precisions["language_model"].startswith("fp32")
         # First, so that the vision graphs have left the device when the cache is made.
         image_rows = self._our_image_rows(repository, manifest) if manifest.vision else []
-        cases = list(zip(self._samples, self._their_answers, strict=True))
+        cases = list(
+            zip(self._samples, (one.judged(exact) for one in self._their_answers), strict=True)
+        )
         runner = LanguageRunner(repository, manifest)
         next_tokens, own, read = compare.NextTokens(), [], []
         for (ids, cut), theirs in track(cases, "Comparing the language model with transformers"):
-            hidden, logits = runner.read(ids, None, cut)
+            hidden, logits = runner.read(ids := ids[: len(theirs.hidden)], None, cut)
             next_tokens.add(logits[:-1], theirs.logits[:-1], ids[cut + 1 :])
             own.append((hidden[cut:], theirs.hidden[cut:]))
             read.append((hidden[:cut], theirs.hidden[:cut]) if cut else own[-1])
@@ -77,23 +79,17 @@ class Gate:
             ids, cut = self._after_image
             after = [runner.read(ids, rows.numpy(), cut)[0] for rows in self._led(image_rows)]
             exact = exact and _exact_vision(manifest)
-            found.append(
-                compare.relative_error(
-                    "image to hidden states", after, self._their_states_after_images, exact
-                )
-            )
+            found.append(_states("image to hidden states", after, self._after_their_images, exact))
         return found
 
     @torch.no_grad()
     def vision(self, repository: Path, manifest: Manifest) -> list[Measurement]:
         """Also judges what the language model, which can magnify errors, makes of the rows."""
         ours, exact = self._our_image_rows(repository, manifest), _exact_vision(manifest)
-        after = self._their_states(ours)
+        after = [one.hidden for one in self._their_states(ours)]
         return [
             compare.relative_error("image rows", ours, self._their_image_rows, exact),
-            compare.relative_error(
-                "image rows, once read", after, self._their_states_after_images, exact
-            ),
+            _states("image rows, once read", after, self._after_their_images, exact),
         ]
 
     def _our_image_rows(self, repository: Path, manifest: Manifest) -> list[Tensor]:
@@ -111,13 +107,13 @@ class Gate:
         texts = [as_sample(self._spec, ids) for ids in (longest, *short)]
         ours = runner.read_together([one.ids for one in texts], [one.num_source for one in texts])
         if count not in self._their_batches:
-            self._their_batches[count] = [one.hidden for one in answers(self._model, texts)]
+            self._their_batches[count] = answers(self._model, texts)
         theirs = self._their_batches[count]
-        return compare.relative_error("hidden states in a batch", ours, theirs, exact)
+        return _states("hidden states in a batch", ours, theirs, exact)
 
-    def _their_states(self, image_rows: list[Tensor]) -> list[Tensor]:
+    def _their_states(self, image_rows: list[Tensor]) -> list[Answer]:
         texts = [self._after_image] * len(image_rows)
-        return [one.hidden for one in answers(self._model, texts, self._led(image_rows))]
+        return answers(self._model, texts, self._led(image_rows))
 
     def _led(self, image_rows: list[Tensor]) -> list[Tensor]:
         room = self._spec.context_tokens - len(self._after_image.ids)
@@ -149,7 +145,7 @@ class Gate:
         return answers(self._model, self._samples, logits=True)
 
     @cached_property
-    def _their_states_after_images(self) -> list[Tensor]:
+    def _after_their_images(self) -> list[Answer]:
         return self._their_states(self._their_image_rows)
 
     @cached_property
@@ -165,6 +161,14 @@ class Gate:
             for group in track(in_groups(self._images), "Running the reference vision encoder")
             for rows in reference.image_rows(model, reference.pixel_values(bridge, group))
         ]
+
+
+def _states(
+    name: str, ours: Sequence[Tensor], theirs: Sequence[Answer], exact: bool
+) -> Measurement:
+    wanted = [one.judged(exact).hidden for one in theirs]
+    found = [rows[: len(other)] for rows, other in zip(ours, wanted, strict=True)]
+    return compare.relative_error(name, found, wanted, exact)
 
 
 def _sides(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:

@@ -12,13 +12,24 @@ from triptych_export.progress import track
 
 # Samples of one shape go together, since a large reference reads its weights again for each pass.
 _MOST_ROWS = 2048
+# Between two experts' logits: a few times what fp32's rounding moves them by.
+_TIE = 1e-5
 
 
 class Answer(NamedTuple):
-    """`hidden` has every row, an encoder's first. `logits` has the decoder's, if asked for."""
+    """`hidden` has every row, an encoder's first. `logits` has the decoder's, if asked for.
+
+    `num_sure` rows come before the first one at which two experts are tied.
+    """
 
     hidden: Tensor
     logits: Tensor
+    num_sure: int
+
+    def judged(self, exact: bool) -> "Answer":
+        """At a tie both experts are right, and fp32's limits leave no room for the difference."""
+        count = max(2, self.num_sure) if exact else len(self.hidden)
+        return Answer(self.hidden[:count], self.logits[:count], self.num_sure)
 
 
 @torch.no_grad()
@@ -51,9 +62,22 @@ def _forward(model: Any, embeds: Tensor, like: Sample, logits: bool) -> list[Ans
         bodies.append(model.get_encoder())
     states: list[Tensor] = []
     hooks = [one.register_forward_hook(lambda _, __, out: states.append(out[0])) for one in bodies]
+    tied = torch.zeros(embeds.shape[:2], dtype=torch.bool)
+
+    def note_ties(router: Any, _: object, outputs: Sequence[Tensor]) -> None:
+        last, next_one = outputs[0].topk(router.top_k + 1).values[:, -2:].unbind(1)
+        tied.logical_or_((last - next_one < _TIE).view_as(tied))
+
+    routers = [one for one in model.modules() if type(one).__name__.endswith("TopkRouter")]
+    hooks += [
+        one.register_forward_hook(note_ties) for one in routers if one.top_k < len(one.weight)
+    ]
     try:
         scores = model(**inputs, use_cache=False).logits
     finally:
         for hook in hooks:
             hook.remove()
-    return list(map(Answer, torch.cat(states, dim=1), scores if logits else scores[:, :0].clone()))
+    sure = (~tied).cumprod(1).sum(1).tolist()
+    return list(
+        map(Answer, torch.cat(states, 1), scores if logits else scores[:, :0].clone(), sure)
+    )

@@ -60,7 +60,8 @@ def verify(
             encoder = open_encoder(opened.checkpoint, trust_remote_code)
             opened = EncoderSource(opened.kind, opened.location, opened.checkpoint, encoder)
         if isinstance(opened, Source):
-            opened = opened.within(manifest.language.context_tokens)
+            language = opened.language_model.within(manifest.language.context_tokens)
+            opened = dataclasses.replace(opened, language_model=language)
         if (opened.language_spec(), opened.vision_spec()) != (manifest.language, manifest.vision):
             raise TriptychError(f"{opened.location} is not what {manifest.name} was exported from")
         if isinstance(opened, EncoderSource):

@@ -63,10 +63,10 @@ class Writer:
     def __init__(self, prompt: Prompt, options: GenerationOptions, tokenizer: Tokenizer) -> None:
         self._options = options
         # As in transformers, a decoder is not penalised for repeating its source.
-        read = prompt.ids if prompt.start_id is None else [prompt.start_id]
+        read = prompt.continued
         self._sampler = Sampler(options.sampling, read)
         self._history = as_history(read) if options.no_repeat else ""
-        self._detokenizer = Detokenizer(tokenizer)
+        self._detokenizer = Detokenizer(tokenizer, read)
         self._stops = StopScanner(options.stop_words)
         self.piece = Piece()
 

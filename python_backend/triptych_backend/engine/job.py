@@ -42,6 +42,11 @@ class Prompt:
         """Of those before the ids."""
         return 0 if self.image_rows is None or self.image_at is not None else len(self.image_rows)
 
+    @property
+    def continued(self) -> list[int]:
+        """The ids that new tokens follow on from."""
+        return self.ids if self.start_id is None else [self.start_id]
+
     def __len__(self) -> int:
         return self.num_image_rows + len(self.ids)
 

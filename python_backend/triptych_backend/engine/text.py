@@ -8,18 +8,25 @@ from tokenizers import Tokenizer
 class Detokenizer:
     """The pieces join to what decoding all the ids at once gives, special tokens left out."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = ()) -> None:
+        """`after` is the text that this continues, where a first word must keep its space."""
         self._tokenizer = tokenizer
         # Some decoders treat a first token differently, so the window starts with ids already sent.
         self._window: list[int] = []
         self._num_sent_ids = 0
         self._num_sent_chars = 0
+        # A plain letter stands in for it, since its own last token may be part of a character.
+        if (
+            tokenizer.decode(list(after[-1:]))
+            and (letter := tokenizer.token_to_id("a")) is not None
+        ):
+            self.add(letter)
 
     def add(self, *token_ids: int) -> str:
         self._window = [*self._window, *token_ids]  # Not in place: a copy goes its own way.
         text: str = self._tokenizer.decode(self._window)
-        # A replacement mark at the end may be a character whose other bytes are still to come.
-        whole = text.removesuffix("\ufffd")
+        # Replacement marks at the end may be a character whose other bytes are still to come.
+        whole = text.rstrip("\ufffd")
         new = whole[self._num_sent_chars :]
         self._num_sent_chars += len(new)
         if new and whole == text:

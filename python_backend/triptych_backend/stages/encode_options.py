@@ -10,6 +10,7 @@ from triptych_backend.stages.inputs import Inputs
 from triptych_contract.errors import InvalidRequest, quote
 from triptych_contract.manifest import Manifest
 from triptych_contract.pooler import POOLINGS, SCORE_METHODS, TOKEN_POOLINGS
+from triptych_contract.tasks import can_cross, tasks_of
 
 _FOR_VECTORS = ("normalize", "dimensions")
 _FOR_STEP = ("step_tag_id", "returned_token_ids")
@@ -27,27 +28,11 @@ class EncodeOptions:
     labels: list[str]
 
 
-def tasks_of(manifest: Manifest) -> list[str]:
-    head, projector = manifest.pooler.head, manifest.pooler.projector
-    if manifest.matching:
-        return ["embed", "token_embed", "score"]
-    if manifest.encoder and not manifest.encoder.has_states:
-        return [head.task, *["score"] * _can_cross(manifest)] if head else ["embed", "score"]
-    per_token = not projector or projector[0].in_width == manifest.language.width
-    return [
-        "embed",
-        *["token_embed"] * per_token,
-        *["image_embeds"] * bool(manifest.vision),
-        *([head.task] if head else []),
-        "score",
-    ]
-
-
 def read_task(inputs: Inputs, manifest: Manifest) -> str:
     """By default, what the checkpoint was made for."""
     head, tasks = manifest.pooler.head, tasks_of(manifest)
     default = head.task if head else "classify" if "activation" in inputs else "embed"
-    if "score_method" in inputs or ("text_pair" in inputs and (not head or _can_cross(manifest))):
+    if "score_method" in inputs or ("text_pair" in inputs and (not head or can_cross(manifest))):
         default = "score"
     task = inputs.texts("task", "max_items")[0] if "task" in inputs else default
     if task not in tasks:
@@ -90,11 +75,6 @@ def read_encode_options(inputs: Inputs, manifest: Manifest, task: str) -> Encode
     return EncodeOptions(task, method, pooling, finish, width, [])
 
 
-def _can_cross(manifest: Manifest) -> bool:
-    head = manifest.pooler.head
-    return head is not None and head.task == "classify" and len(head.labels) == 1
-
-
 def _score_method(inputs: Inputs, manifest: Manifest) -> str:
     head = manifest.pooler.head
     default = "maxsim" if manifest.pooling in TOKEN_POOLINGS else "cosine"
@@ -103,7 +83,7 @@ def _score_method(inputs: Inputs, manifest: Manifest) -> str:
     method = inputs.choice("score_method", default, SCORE_METHODS)
     if method != "cross" and "embed" not in tasks_of(manifest):
         raise InvalidRequest(f"{manifest.name} gives no vectors, so score_method must be cross")
-    if method == "cross" and not _can_cross(manifest):
+    if method == "cross" and not can_cross(manifest):
         has = f"{len(head.labels)} labels for {head.task}" if head else "no classifier"
         advice = "the task classify with text_pair, or " * (head is not None and default == "cross")
         raise InvalidRequest(

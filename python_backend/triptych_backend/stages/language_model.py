@@ -11,6 +11,7 @@ from triptych_backend.engine.thread import EngineThread
 from triptych_backend.runtime.loading import load_decoder
 from triptych_backend.runtime.protocol import GREEDY, Segment
 from triptych_backend.stages.cancellation import CancelledTickets
+from triptych_backend.stages.chat import Chat
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.generate_request import read_generation
 from triptych_backend.stages.inputs import Inputs
@@ -35,6 +36,7 @@ class LanguageModelStage:
         self._context = context
         self._tokenizer = context.load_tokenizer()
         self._prompts = Prompts(context, self._tokenizer)
+        self._chat = Chat(context, self._tokenizer)
         decoder = load_decoder(context.repository, context.manifest, context.settings)
         for segment in (Segment(0, 0, [0]), Segment(0, 1, [0], pick=GREEDY)):
             decoder.run([segment])  # Warm before Triton says ready.
@@ -61,7 +63,7 @@ class LanguageModelStage:
             self._read_hidden_states(inputs, reply)
         elif "image" in inputs or "pixel_values" in inputs:
             self._image_workers.submit(reply, lambda: self._generate(inputs, reply))
-        elif inputs.num_bytes > _SMALL_BYTES:
+        elif inputs.num_bytes > _SMALL_BYTES or "messages" in inputs:
             self._readers.submit(reply, lambda: self._generate(inputs, reply))
         else:
             self._generate(inputs, reply)
@@ -86,6 +88,8 @@ class LanguageModelStage:
 
     def _generate(self, inputs: Inputs, reply: Reply) -> None:
         language = self._context.manifest.language
+        if "messages" in inputs:
+            inputs = self._chat.as_prompt(inputs)
         item, options = read_generation(inputs, self._prompts, language)
         rows = item.picture.rows if item.picture else None
         if item.picture and rows is None:

@@ -31,7 +31,7 @@ class TextOutbox(Outbox[Piece]):
         self._prompt = prompt
         self._options = options
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer)
+        self._detokenizer = Detokenizer(tokenizer, prompt.continued)
         self._first = True
 
     def render(self, results: list[Piece]) -> tuple[Tensors, bool]:
@@ -51,6 +51,7 @@ class TextOutbox(Outbox[Piece]):
         if self._options.logprobs:
             outputs |= self._scores("", piece.token_ids, piece.scores)
         if self._options.prompt_logprobs and self._first:
+            outputs["prompt_text"] = strings([self._tokenizer.decode(self._prompt.ids)])
             outputs["prompt_token_ids"] = np.array(self._prompt.ids, np.int32)
             outputs |= self._scores("prompt_", self._prompt.ids, piece.prompt_scores)
         self._first = False

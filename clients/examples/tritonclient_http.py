@@ -1,0 +1,16 @@
+"""Embed two texts with NVIDIA's own client, over HTTP. It has no call for /generate: see curl.sh.
+
+pip install 'tritonclient[http]'; python tritonclient_http.py [HOST:HTTP_PORT] [MODEL]
+"""
+
+import sys
+
+import numpy as np
+import tritonclient.http as triton
+
+url, model = [*sys.argv[1:], *["localhost:8000", "starter"][len(sys.argv) - 1 :]]
+
+texts = triton.InferInput("text_input", [2], "BYTES")
+texts.set_data_from_numpy(np.array(["one", "two"], object))
+with triton.InferenceServerClient(url) as client:
+    print("Vectors:", client.infer(f"{model}_encode", [texts]).as_numpy("output").shape)

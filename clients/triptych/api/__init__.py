@@ -1,0 +1,1 @@
+"""An OpenAI-compatible API in front of Triton. It translates, and has no model logic."""

@@ -1,0 +1,77 @@
+"""The application, and its routes that run no model."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Response, Security
+from fastapi.responses import HTMLResponse
+from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
+
+from triptych.api import generating, pooling
+from triptych.api.errors import add_error_handlers, as_json, refusal
+from triptych.api.guard import STATIC, Guard
+from triptych.api.upstream import Triton, Upstream
+from triptych.async_client import AsyncClient
+from triptych.results import ModelInfo
+
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "img-src data:; connect-src 'self'; frame-ancestors 'none'"
+)
+_STARTED = int(time.time())
+_router = APIRouter(tags=["Server"])
+
+
+def make_app(triton_url: str, key: str | None = None) -> FastAPI:
+    @asynccontextmanager
+    async def connected(app: FastAPI) -> AsyncIterator[None]:
+        # A full queue is the caller's to retry, after a 503.
+        async with AsyncClient(triton_url, retries=0) as client:
+            app.state.upstream = Upstream(client)
+            yield
+
+    app = FastAPIOffline(
+        title="Triptych",
+        redoc_url=None,
+        static_url=STATIC,
+        lifespan=connected,
+        swagger_ui_parameters={"validatorUrl": None},
+        # This only gives the OpenAPI page its button. `Guard` checks the key.
+        dependencies=[Security(HTTPBearer(auto_error=False))] if key else [],
+    )
+    for router in (generating.router, pooling.router, _router):
+        app.include_router(router)
+    add_error_handlers(app)
+    app.add_middleware(Guard, key)
+    return app
+
+
+@_router.get("/", include_in_schema=False)
+async def page() -> Response:
+    text = Path(__file__).with_name("page.html").read_text("utf-8")
+    return HTMLResponse(text, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+
+@_router.get("/health")
+async def health(triton: Triton) -> Response:
+    ready = await triton.client.is_ready()
+    return as_json({"status": "ok"}) if ready else refusal(503, "Triton is not ready")
+
+
+@_router.get("/v1/models")
+async def models(triton: Triton) -> Response:
+    return as_json({"object": "list", "data": list(map(_card, await triton.client.models()))})
+
+
+@_router.get("/v1/models/{name}")
+async def model(name: str, triton: Triton) -> Response:
+    return as_json(_card(await triton.model(name)))
+
+
+def _card(info: ModelInfo) -> dict[str, Any]:
+    usual = {"id": info.name, "object": "model", "created": _STARTED, "owned_by": "triptych"}
+    return usual | {"tasks": info.tasks, "reads_images": info.reads_images}

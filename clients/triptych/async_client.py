@@ -1,0 +1,146 @@
+"""The asynchronous client."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import aclosing
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from triptych import calls
+from triptych.calls import Picture, Pictures, Prompt, Texts
+from triptych.results import Classification, Encoding, Generation, ModelInfo, Ranked
+from triptych.transport.connection import Unreachable
+from triptych.transport.over_grpc import AsyncGrpc
+from triptych_contract.errors import InternalError, TriptychError
+
+if TYPE_CHECKING:
+    from triptych.transport.over_http import AsyncHttp
+
+Result = TypeVar("Result")
+
+
+class AsyncClient(calls.BaseClient):
+    """`Client`'s methods, for one event loop. Cancelling a task cancels its request."""
+
+    @cached_property
+    def _transport(self) -> "AsyncGrpc | AsyncHttp":
+        if self._connection.over_http:
+            from triptych.transport.over_http import AsyncHttp
+
+            return AsyncHttp(self._connection)
+        return AsyncGrpc(self._connection)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        self._closed = True
+        if "_transport" in vars(self):
+            await self._transport.close()
+
+    async def generate(
+        self, model: str, prompt: Prompt = None, *, image: "Picture | None" = None, **options: Any
+    ) -> Generation:
+        options = {"image": image, **calls.unstreamed(options)}
+        (answer,) = [piece async for piece in self._pieces(model, prompt, options)]
+        return answer
+
+    def stream(
+        self, model: str, prompt: Prompt = None, *, image: "Picture | None" = None, **options: Any
+    ) -> AsyncGenerator[Generation, None]:
+        return self._pieces(model, prompt, {**options, "image": image, "stream": True})
+
+    async def embed(
+        self, model: str, texts: Texts = None, *, image: Pictures = None, **options: Any
+    ) -> npt.NDArray[np.float32]:
+        return (await self.encode(model, texts, image=image, **{"task": "embed", **options})).output
+
+    async def classify(
+        self, model: str, texts: Texts = None, *, image: Pictures = None, **options: Any
+    ) -> list[Classification]:
+        options = calls.classify_options(options)
+        return Classification.read(await self.encode(model, texts, image=image, **options))
+
+    async def score(
+        self,
+        model: str,
+        queries: Texts,
+        documents: str | Iterable[str],
+        *,
+        image: Pictures = None,
+        **options: Any,
+    ) -> npt.NDArray[np.float32]:
+        options = {**options, "task": "score", "text_pair": documents}
+        return (await self.encode(model, queries, image=image, **options)).output[:, 0]
+
+    async def rerank(
+        self,
+        model: str,
+        query: str | None,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        **options: Any,
+    ) -> list[Ranked]:
+        texts = calls.documents_to_rank(documents, top_n)
+        scores = (await self.score(model, query, texts, **options)).tolist() if texts else []
+        return calls.ranked(texts, scores, top_n)
+
+    async def encode(
+        self, model: str, texts: Texts = None, *, image: Pictures = None, **options: Any
+    ) -> Encoding:
+        values, parts = {"text_input": texts, "image": image, **options}, []
+        for part, request in self._encode_requests(model, values):
+            with part.numbered():
+                parts.append(Encoding.read(await self._retried(self._transport.infer, request)))
+        return Encoding.join(parts)
+
+    async def models(self) -> list[ModelInfo]:
+        ready, found = await self._retried(self._transport.ready_models), []
+        for door in calls.doors(ready):
+            found += calls.model_info(ready, await self._retried(self._transport.parameters, door))
+        return found
+
+    async def is_ready(self) -> bool:
+        self._check_open()
+        try:
+            return await self._transport.is_ready()
+        except Unreachable:
+            return False
+
+    async def _retried(self, call: Callable[..., Awaitable[Result]], *arguments: Any) -> Result:
+        waits = self._waits()
+        while True:
+            self._check_open()
+            try:
+                return await call(*arguments)
+            except calls.RETRIED:
+                if (wait := next(waits, None)) is None:
+                    raise
+            await asyncio.sleep(wait)
+
+    async def _pieces(
+        self, model: str, prompt: Prompt, options: dict[str, Any]
+    ) -> AsyncGenerator[Generation, None]:
+        request, waits = calls.generate_request(model, prompt, options), self._waits()
+        while True:
+            self._check_open()
+            piece = None
+            try:
+                async with aclosing(self._transport.stream(request)) as responses:
+                    async for outputs in responses:
+                        yield (piece := Generation.read(outputs))
+                raise InternalError("the server ended the stream before the answer was complete")
+            except TriptychError as error:
+                if piece and piece.finish_reason:
+                    return
+                # Once a piece is out, another try would repeat it.
+                if piece or not isinstance(error, calls.RETRIED) or not (wait := next(waits, 0)):
+                    raise
+            await asyncio.sleep(wait)

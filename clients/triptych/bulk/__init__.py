@@ -1,0 +1,1 @@
+"""Many items through a server: reading rows, asking in order, and writing results resumably."""

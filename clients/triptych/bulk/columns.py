@@ -1,0 +1,75 @@
+"""Which of a table's columns, or of an object's keys, hold what."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from triptych.bulk.rows import Row
+from triptych_contract.errors import TriptychError, quote
+
+# The first of each wins over the others. Two of the others are ambiguous.
+_NAMES = {
+    "text": ("text", "prompt", "input", "text_input", "sentence", "content", "query", "question"),
+    "image": ("image", "file_name"),
+    "pair": ("text_pair", "pair", "document", "passage"),
+    "id": ("id",),
+}
+
+
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+@dataclass(frozen=True)
+class Columns:
+    """`text_column` is the user's choice. Images' paths start from `folder`."""
+
+    folder: Path
+    text_column: str | None = None
+    pairs: bool = False
+
+    @property
+    def names(self) -> dict[str, tuple[str, ...]]:
+        names = {role: some for role, some in _NAMES.items() if role != "pair" or self.pairs}
+        if self.text_column is None:
+            return names
+        own = folded(self.text_column)
+        return {role: tuple(n for n in some if n != own) for role, some in names.items()} | {
+            "text": (own,)
+        }
+
+    def is_header(self, cells: Iterable[str]) -> bool:
+        names = self.names
+        roles = names.keys() - {"id"} if self.text_column is None else ["text"]
+        return any(folded(cell) in names[role] for cell in cells for role in roles)
+
+    def roles(self, header: list[str]) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for role, names in self.names.items():
+            places = [at for at, cell in enumerate(header) if folded(cell) in names]
+            places = [at for at in places if folded(header[at]) == names[0]] or places
+            if len(places) > 1:
+                both = " and ".join(quote(header[at]) for at in places)
+                advice = "choose with --column" if role == "text" else "rename one"
+                raise TriptychError(f"{both} could each be the {role}; {advice}")
+            if places:
+                found[role] = places[0]
+        return found
+
+    def missing(self, seen: object) -> str:
+        if self.text_column is not None:
+            return f"there is no column {quote(self.text_column)} in {quote(seen, 120)}"
+        return f"no column is named text or image in {quote(seen, 120)}; name one with --column"
+
+    def row(self, values: Mapping[str, object], line: int) -> Row:
+        """From values by their roles."""
+        texts = {}
+        for role in ("text", "image", "pair"):
+            value = values.get(role)
+            if value is not None and type(value) not in (str, int, float):
+                return Row(id=values.get("id"), line=line, error=f"the {role} is {quote(value)}")
+            if value is not None and str(value).strip():
+                texts[role] = str(value)
+        image = self.folder / texts["image"].strip() if "image" in texts else None
+        error = None if texts else "the row has no text"
+        return Row(texts.get("text"), image, texts.get("pair"), values.get("id"), line, error)

@@ -1,0 +1,109 @@
+"""A command's rows, through the server and into its output."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from triptych.bulk.ordered import in_order
+from triptych.bulk.reading import Source
+from triptych.bulk.resuming import Output
+from triptych.bulk.rows import Row
+from triptych.bulk.writing import Printer, Result
+from triptych.progress import counting, say
+from triptych_contract.errors import InternalError, InvalidRequest, TriptychError
+
+# How the messages start that are about an item. Any other would be the same for every row.
+_ABOUT_AN_ITEM = re.compile(
+    r"(text_input|text_pair|image)\b(?! cannot be used)|the (prompt|output|request) "
+    r"|cannot read the image|the task score needs|(min_tokens|num_beams) \("
+)
+_MOST_IMAGES = 8
+
+# Gives a result for each of some rows of one shape.
+Ask = Callable[[Sequence[Row]], Sequence[Result]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """`command` is all that decides the results, beside the rows."""
+
+    command: str
+    ask: Ask
+    batch_size: int
+    concurrency: int
+
+
+def run(job: Job, source: Source | list[Row], out: Path | None, as_json: bool) -> bool:
+    """True if every row got its result."""
+    total = len(source) if isinstance(source, list) else source.count()
+    rows, printer, label = (
+        iter(source),
+        Printer(as_json),
+        "" if isinstance(source, list) else source,
+    )
+    with ExitStack() as stack:
+        output = stack.enter_context(closing(Output(out, job.command, rows))) if out else None
+        done, failed = (output.num_done, output.num_failed) if output else (0, 0)
+        if done:
+            say(f"Resuming {out} after {done} rows")
+        advance = stack.enter_context(counting("Rows", total)) if label else lambda _: None
+        advance(done)
+        for answers in in_order(partial(_answers, job.ask), _batches(rows, job), job.concurrency):
+            for row, result in answers:
+                if isinstance(result, str):
+                    if total == 1 and not label:
+                        raise TriptychError(result)
+                    where = f"{label}, line {row.line}" if row.line else row.image or f"item {done}"
+                    say(f"error: {where}: {result}")
+                    failed += 1
+                if output:
+                    output.add(row, _place(done, row), result)
+                else:
+                    printer.write(_place(done, row), result)
+                done += 1
+            printer.settle()
+            advance(len(answers))
+        if not done:
+            raise TriptychError(f"{source} has no text or picture in it")
+        if output:
+            output.finish()
+    if failed:
+        say(f"{failed} of {done} rows failed")
+    return not failed
+
+
+def _place(index: int, row: Row) -> dict[str, Any]:
+    known = {"line": row.line, "id": row.id, "image": row.image and str(row.image)}
+    return {"index": index} | {key: value for key, value in known.items() if value is not None}
+
+
+def _batches(rows: Iterable[Row], job: Job) -> Iterator[list[Row]]:
+    for (_, no_image, *_), alike in groupby(rows, lambda row: row.shape):
+        size = job.batch_size if no_image else min(job.batch_size, _MOST_IMAGES)
+        while batch := list(islice(alike, size)):
+            yield batch
+
+
+def _answers(ask: Ask, rows: Sequence[Row]) -> list[tuple[Row, Result | str]]:
+    """A batch that is refused is halved until the rows at fault stand alone."""
+    if rows[0].error:
+        return [(row, row.error or "") for row in rows]
+    try:
+        return list(zip(rows, ask(rows), strict=True))
+    except (InvalidRequest, InternalError) as error:
+        its_own = (
+            "NaN" in str(error)
+            if isinstance(error, InternalError)
+            else _ABOUT_AN_ITEM.match(str(error))
+        )
+        if not its_own:
+            raise
+        if len(rows) == 1:
+            return [(rows[0], str(error))]
+    half = len(rows) // 2
+    return _answers(ask, rows[:half]) + _answers(ask, rows[half:])

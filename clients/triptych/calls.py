@@ -1,0 +1,182 @@
+"""What the blocking client and the asynchronous one share: their arguments as requests."""
+
+import json
+import os
+import random
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
+
+from triptych.results import ModelInfo, Ranked
+from triptych.transport.connection import Connection, Tls, Unreachable
+from triptych.wire import as_list, make_request, to_bytes
+from triptych_contract import layout, tensors
+from triptych_contract.errors import InvalidRequest, Overloaded, TriptychError, quote
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Picture: TypeAlias = "str | os.PathLike[str] | bytes | BinaryIO | Image"
+Pictures: TypeAlias = "Picture | Iterable[Picture] | None"
+Prompt: TypeAlias = str | Sequence[int] | None
+Texts: TypeAlias = str | Iterable[str] | None
+
+RETRIED = (Overloaded, Unreachable)
+_GENERATE = tensors.GENERATE_INPUTS + tensors.image_tensor_inputs(None)
+_ENCODE = tensors.ENCODE_INPUTS + tensors.image_tensor_inputs(None)
+_LISTS = ("text_input", "image", "text_pair")
+_BATCH_BYTES = 32 * 2**20
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.1, 5.0
+
+
+class BaseClient:
+    def __init__(
+        self,
+        url: str = "localhost:8001",
+        timeout_s: float | None = None,
+        *,
+        tls: Tls | bool = False,
+        headers: Mapping[str, str] | None = None,
+        retries: int = 4,
+        batch_size: int = 1024,
+    ) -> None:
+        """`url` is HOST:PORT for gRPC, or starts with http:// or https://."""
+        if retries < 0 or batch_size < 1:
+            raise TriptychError("retries must be at least 0, and batch_size at least 1")
+        files = Tls() if tls is True else tls or None
+        self._connection = Connection(url, timeout_s, files, dict(headers or {}))
+        self._retries = retries
+        self._batch_size = batch_size
+        self._closed = False
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise TriptychError("the client is closed")
+
+    def _waits(self) -> Iterator[float]:
+        """Before each retry. Random, so that clients that were refused together come back apart."""
+        longest = _FIRST_WAIT_S
+        for _ in range(self._retries):
+            yield random.uniform(longest / 2, longest)
+            longest = min(_LONGEST_WAIT_S, 2 * longest)
+
+    def _encode_requests(self, model: str, values: dict[str, Any]) -> Iterator[tuple["Part", Any]]:
+        """Images are read only as their turn comes."""
+        lists = {name: as_list(values[name]) for name in _LISTS if values.get(name) is not None}
+        count = max(map(len, lists.values()), default=0)
+        cut = {name: items for name, items in lists.items() if len(items) == count}
+        firsts = {len(lists[name]) for name in _LISTS[:2] if name in lists}
+        if count <= 1 or not (cut == lists or ("text_pair" in cut and firsts == {1})):
+            yield Part(), make_request(model + layout.ENCODE, _ENCODE, values | lists)
+            return
+        whole = values | {n: [to_bytes(n, items[0])] for n, items in lists.items() if n not in cut}
+        first, size, batch = 0, 0, []
+        for index in range(count):
+            batch.append([to_bytes(name, items[index]) for name, items in cut.items()])
+            size += sum(map(len, batch[-1]))
+            if len(batch) == self._batch_size or size >= _BATCH_BYTES or index == count - 1:
+                part = dict(zip(cut, zip(*batch, strict=True), strict=True))
+                yield (
+                    Part(first, tuple(cut)),
+                    make_request(model + layout.ENCODE, _ENCODE, whole | part),
+                )
+                first, size, batch = index + 1, 0, []
+
+
+@dataclass(frozen=True)
+class Part:
+    """Of the lists `names`, from the item `first` on. The server numbers a part's own items."""
+
+    first: int = 0
+    names: tuple[str, ...] = ()
+
+    @contextmanager
+    def numbered(self) -> Iterator[None]:
+        def renumbered(found: re.Match[str]) -> str:
+            return f"{found[1]}[{self.first + int(found[2] or 0)}]"
+
+        try:
+            yield
+        except InvalidRequest as error:
+            if self.first:
+                pattern = rf"(?:^|(?<=with ))({'|'.join(self.names)})\b(?:\[(\d+)\])?"
+                error.args = (re.sub(pattern, renumbered, str(error)),)
+            raise
+
+
+def generate_request(model: str, prompt: Prompt, options: dict[str, Any]) -> Any:
+    name = "text_input" if isinstance(prompt, str | bytes) else "input_ids"
+    if isinstance(messages := options.get("messages"), list | tuple):
+        marked, images = take_images(messages)
+        if len(images) + (options.get("image") is not None) > 1:
+            raise InvalidRequest("messages hold more than one image; a prompt takes one")
+        try:
+            options = (
+                options
+                | {"messages": json.dumps(marked)}
+                | dict(zip(["image"], images, strict=False))
+            )
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"messages cannot be written as JSON: {error}") from None
+    return make_request(model, _GENERATE, {name: prompt, **options})
+
+
+def take_images(messages: Sequence[Any]) -> tuple[list[Any], list[bytes]]:
+    """OpenAI's image parts become marks. Their URLs are bytes, so none is taken for a path."""
+    images = []
+
+    def marked(part: Any) -> Any:
+        if not isinstance(part, dict) or part.get("type") != "image_url":
+            return part
+        url = part.get("image_url")
+        if not isinstance(url := url.get("url") if isinstance(url, dict) else url, str):
+            raise InvalidRequest(f"an image_url part needs a url, not {quote(url)}")
+        images.append(url.encode(errors="replace"))
+        return {"type": "image"}
+
+    found = [
+        one | {"content": list(map(marked, one["content"]))}
+        if isinstance(one, dict) and isinstance(one.get("content"), list)
+        else one
+        for one in messages
+    ]
+    return found, images
+
+
+def unstreamed(options: dict[str, Any]) -> dict[str, Any]:
+    if options.pop("stream", False):
+        raise InvalidRequest("generate gives one answer; call stream for pieces")
+    return options
+
+
+def classify_options(options: dict[str, Any]) -> dict[str, Any]:
+    if options.get("text_pair") is not None:
+        options = {"task": "classify", **options}
+    # With `activation` and no task, the server takes whichever head the checkpoint has.
+    return options | {"activation": True} if options.get("activation") is None else options
+
+
+def documents_to_rank(documents: Iterable[str], top_n: int | None) -> list[str]:
+    if top_n is not None and top_n < 1:
+        raise InvalidRequest(f"top_n must be at least 1, not {top_n}")
+    return as_list(documents)
+
+
+def ranked(texts: Sequence[str], scores: Sequence[float], top_n: int | None) -> list[Ranked]:
+    found = [Ranked(index, scores[index], text) for index, text in enumerate(texts)]
+    return sorted(found, key=lambda one: -one.score)[:top_n]
+
+
+def doors(ready: Collection[str]) -> list[str]:
+    return sorted(name for name in ready if name.endswith(layout.ENCODE))
+
+
+def model_info(ready: Collection[str], parameters: Mapping[str, str]) -> list[ModelInfo]:
+    """From a door's config. Empty for a model that is not ours."""
+    if not (name := parameters.get("export")):
+        return []
+    # Before format version 3, a config did not list its tasks.
+    tasks = parameters.get("tasks", "generate embed score" if name in ready else "embed score")
+    return [ModelInfo(name, tasks.split(), name + layout.PREPROCESS in ready)]

@@ -1,0 +1,39 @@
+"""models and doctor."""
+
+import dataclasses
+import json
+
+from typer import Exit
+
+from triptych.client import Client
+from triptych.commands.options import Json, Url
+from triptych.progress import one_line
+
+
+def models(url: Url = "localhost:8001", as_json: Json = False) -> None:
+    """Show what a server offers.
+
+    Example: triptych models --url gpu-box:8001
+    """
+    with Client(url) as client:
+        found = client.models()
+    width = max((len(one.name) for one in found), default=0)
+    for one in found:
+        reads = "text, images" if one.reads_images else "text"
+        plain = one_line(f"{one.name:<{width}}  {reads:<12}  {', '.join(one.tasks)}")
+        print(json.dumps(dataclasses.asdict(one)) if as_json else plain)
+
+
+def doctor(as_json: Json = False) -> None:
+    """Show what this machine can run, and what is missing. Exits 1 if it cannot serve.
+
+    Example: triptych doctor
+    """
+    from triptych.doctor import MISSING, examine
+
+    findings = examine()
+    for one in findings:
+        plain = f"{one.state:<8}{one.subject:<15}{one.detail}"
+        print(json.dumps(dataclasses.asdict(one)) if as_json else plain)
+    if any(one.state == MISSING for one in findings):
+        raise Exit(1)

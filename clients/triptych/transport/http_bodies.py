@@ -1,0 +1,92 @@
+"""gRPC's messages as the bodies of Triton's HTTP routes, and their answers as arrays."""
+
+import base64
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from tritonclient.utils import deserialize_bytes_tensor
+
+from triptych.results import Outputs
+from triptych.transport.connection import explain
+from triptych.wire import read_tensor
+from triptych_contract.errors import InvalidRequest
+from triptych_contract.tensors import GENERATE_OUTPUTS, NUMPY_TYPES
+
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+_OUTPUTS = {spec.name: spec for spec in GENERATE_OUTPUTS}
+
+
+def infer_body(request: Any) -> dict[str, Any]:
+    """The tensors follow their JSON description as bytes, and come back the same way."""
+    inputs = [
+        {
+            "name": one.name,
+            "datatype": one.datatype,
+            "shape": list(one.shape),
+            "parameters": {"binary_data_size": len(raw)},
+        }
+        for one, raw in zip(request.inputs, request.raw_input_contents, strict=True)
+    ]
+    header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    content = b"".join([header, *request.raw_input_contents])
+    return {"content": content, "headers": {_HEADER_LENGTH: str(len(header))}}
+
+
+def read_infer(body: bytes, headers: Mapping[str, str]) -> Outputs:
+    at, outputs = int(headers.get(_HEADER_LENGTH, len(body))), {}
+    for one in json.loads(body[:at])["outputs"]:
+        raw = body[at : (at := at + one.get("parameters", {}).get("binary_data_size", 0))]
+        outputs[one["name"]] = read_tensor(raw, one["datatype"], one["shape"])
+    return outputs
+
+
+def generate_body(request: Any) -> dict[str, Any]:
+    values: dict[str, list[Any]] = {}
+    for one, raw in zip(request.inputs, request.raw_input_contents, strict=True):
+        if one.datatype == "BYTES":
+            values[one.name] = [_as_text(one.name, item) for item in deserialize_bytes_tensor(raw)]
+        elif np.isfinite(array := read_tensor(raw, one.datatype, [-1])).all():
+            values[one.name] = array.tolist()
+        else:
+            raise InvalidRequest(f"{one.name} holds NaN or infinity")
+    return {"content": json.dumps(values).encode()}
+
+
+def _as_text(name: str, value: bytes) -> str:
+    if name == "image" and not value.isascii():
+        return base64.b64encode(value).decode()
+    try:
+        return value.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"{name} is not UTF-8 (at byte {error.start})") from None
+
+
+class Events:
+    """Reads `/generate_stream` from chunks of any size. Triton flattens every tensor there."""
+
+    def __init__(self, request: Any) -> None:
+        raw = dict(
+            zip((one.name for one in request.inputs), request.raw_input_contents, strict=True)
+        )
+        self._num_top = int.from_bytes(raw.get("top_logprobs", b""), "little")
+        self._pending = bytearray()
+
+    def add(self, chunk: bytes) -> list[Outputs]:
+        self._pending += chunk
+        if b"\n" not in chunk:
+            return []
+        *lines, self._pending = self._pending.split(b"\n")
+        return [self._read(json.loads(line[5:])) for line in lines if line.startswith(b"data:")]
+
+    def _read(self, event: dict[str, Any]) -> Outputs:
+        if "error" in event:
+            raise explain(str(event["error"]))
+        return {
+            name: np.array(event[name], NUMPY_TYPES[spec.datatype]).reshape(
+                (-1, self._num_top)[: len(spec.dims)]
+            )
+            for name, spec in _OUTPUTS.items()
+            if name in event
+        }

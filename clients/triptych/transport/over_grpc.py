@@ -1,0 +1,139 @@
+"""Triton's gRPC protocol."""
+
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from triptych.results import Outputs
+from triptych.transport.connection import Connection, File, explain
+from triptych.wire import read_response
+from triptych_contract.errors import TriptychError, from_wire
+
+_OPTIONS = {
+    "grpc.max_send_message_length": -1,
+    "grpc.max_receive_message_length": -1,
+    # By default a server that comes back is not tried for up to two minutes.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 200,
+}
+_REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+
+
+def _read(file: File) -> bytes | None:
+    return None if file is None else Path(file).expanduser().read_bytes()
+
+
+class _Base:
+    def __init__(self, connection: Connection, library: Any) -> None:
+        options = [*_OPTIONS.items(), ("grpc.enable_http_proxy", int(not connection.is_local))]
+        if tls := connection.tls:
+            files = map(_read, (tls.ca_file, tls.key_file, tls.cert_file))
+            credentials = grpc.ssl_channel_credentials(*files)
+            self._channel = library.secure_channel(connection.url, credentials, options)
+        else:
+            self._channel = library.insecure_channel(connection.url, options)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._connection = connection
+        metadata = tuple((key.lower(), value) for key, value in connection.headers.items())
+        self._with = {"timeout": connection.timeout_s, "metadata": metadata}
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            message, code = error.details() or "", error.code()
+            if code == grpc.StatusCode.UNAVAILABLE and not from_wire(message):
+                raise self._connection.unreachable(message) from None
+            if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise self._connection.timed_out() from None
+            if code in _REFUSALS:
+                raise TriptychError(f"the server refused the call: {message}") from None
+            raise explain(message, code == grpc.StatusCode.INVALID_ARGUMENT) from None
+
+
+def _piece(response: Any) -> Outputs:
+    if response.error_message:
+        raise explain(response.error_message)
+    return read_response(response.infer_response)
+
+
+def _parameters(response: Any) -> dict[str, str]:
+    return {key: value.string_value for key, value in response.config.parameters.items()}
+
+
+class Grpc(_Base):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection, grpc)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def infer(self, request: Any) -> Outputs:
+        with self._explained():
+            return read_response(self._stub.ModelInfer(request, **self._with))
+
+    def stream(self, request: Any) -> Generator[Outputs, None, None]:
+        call = self._stub.ModelStreamInfer(iter([request]), **self._with)
+        try:
+            with self._explained():
+                yield from map(_piece, call)
+        finally:
+            call.cancel()
+
+    def ready_models(self) -> list[str]:
+        request = service_pb2.RepositoryIndexRequest(ready=True)
+        with self._explained():
+            return [one.name for one in self._stub.RepositoryIndex(request, **self._with).models]
+
+    def parameters(self, model: str) -> dict[str, str]:
+        request = service_pb2.ModelConfigRequest(name=model)
+        with self._explained():
+            return _parameters(self._stub.ModelConfig(request, **self._with))
+
+    def is_ready(self) -> bool:
+        with self._explained():
+            return bool(
+                self._stub.ServerReady(service_pb2.ServerReadyRequest(), **self._with).ready
+            )
+
+
+class AsyncGrpc(_Base):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection, grpc.aio)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def infer(self, request: Any) -> Outputs:
+        with self._explained():
+            return read_response(await self._stub.ModelInfer(request, **self._with))
+
+    async def stream(self, request: Any) -> AsyncGenerator[Outputs, None]:
+        call = self._stub.ModelStreamInfer(iter([request]), **self._with)
+        try:
+            with self._explained():
+                async for response in call:
+                    yield _piece(response)
+        finally:
+            call.cancel()
+
+    async def ready_models(self) -> list[str]:
+        request = service_pb2.RepositoryIndexRequest(ready=True)
+        with self._explained():
+            response = await self._stub.RepositoryIndex(request, **self._with)
+        return [one.name for one in response.models]
+
+    async def parameters(self, model: str) -> dict[str, str]:
+        request = service_pb2.ModelConfigRequest(name=model)
+        with self._explained():
+            return _parameters(await self._stub.ModelConfig(request, **self._with))
+
+    async def is_ready(self) -> bool:
+        with self._explained():
+            response = await self._stub.ServerReady(service_pb2.ServerReadyRequest(), **self._with)
+        return bool(response.ready)

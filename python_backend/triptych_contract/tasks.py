@@ -1,0 +1,33 @@
+"""What an export can do."""
+
+from triptych_contract.manifest import Manifest
+
+
+def tasks_of(manifest: Manifest) -> list[str]:
+    """Those of `NAME_encode`."""
+    head, projector = manifest.pooler.head, manifest.pooler.projector
+    if manifest.matching:
+        return ["embed", "token_embed", "score"]
+    if manifest.encoder and not manifest.encoder.has_states:
+        return [head.task, *["score"] * can_cross(manifest)] if head else ["embed", "score"]
+    per_token = not projector or projector[0].in_width == manifest.language.width
+    return [
+        "embed",
+        *["token_embed"] * per_token,
+        *["image_embeds"] * bool(manifest.vision),
+        *([head.task] if head else []),
+        "score",
+    ]
+
+
+def can_cross(manifest: Manifest) -> bool:
+    head = manifest.pooler.head
+    return head is not None and head.task == "classify" and len(head.labels) == 1
+
+
+def every_task(manifest: Manifest) -> list[str]:
+    return [
+        *["generate"] * manifest.generates,
+        *["ocr"] * bool(manifest.tiling),
+        *tasks_of(manifest),
+    ]

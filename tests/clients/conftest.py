@@ -1,0 +1,54 @@
+import httpx2
+import openai
+import pytest
+import transformers
+
+from support import deepseek, tiny
+from support.encoders import SEQUENCE
+from support.serving import api_for, served
+from triptych_export.export import ExportOptions, export
+
+TEMPLATE = """{{ bos_token }}{% for message in messages %}
+{% if messages[0].role == 'assistant' %}{{ raise_exception('the user is first') }}{% endif %}
+[{{ message.role }}]{% generation %}{{ message.content | tojson }}{% endgeneration %}
+{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"""
+LABELS = ["plain", "<img src=x onerror=alert(1)>", "third"]
+
+
+@pytest.fixture(scope="session")
+def chatty(tmp_path_factory):
+    """Its context is long enough for an answer to be cancelled."""
+    folder = tmp_path_factory.mktemp("chat") / "chatty"
+    deepseek.save_llama(folder, max_position_embeddings=8192)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(words_repository, eyes_repository, tiny_gpt2, chatty):
+    names = {"id2label": dict(enumerate(LABELS))}
+    classes = tiny.save_gpt2_classifier(chatty.with_name("classes"), tiny_gpt2, SEQUENCE, **names)
+    options = ExportOptions(precision="fp32", skip_verify=True, matryoshka=True)
+    for source in (chatty, classes):
+        export(str(source), chatty.with_name("models"), options)
+    with served(words_repository, eyes_repository, chatty.with_name("models")) as running:
+        running.labels = LABELS
+        yield running
+
+
+@pytest.fixture(scope="session")
+def api(server):
+    with (
+        api_for(server.url) as url,
+        httpx2.Client(base_url=url, trust_env=False, timeout=60) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(scope="session")
+def sdk(api):
+    return openai.OpenAI(
+        base_url=f"{api.base_url}/v1", api_key="none", max_retries=0, http_client=api
+    )

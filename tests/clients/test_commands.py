@@ -1,0 +1,153 @@
+"""Bulk work from the command line."""
+
+import json
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from PIL import Image
+from typer.testing import CliRunner
+
+from support import tiny
+from support.serving import CLI, run_cli, wait_until
+from triptych.cli import app
+
+TEXTS = ["one", "two, too", "a" * 500, "four"]
+GOOD = [0, 1, 3]
+
+
+@pytest.fixture
+def call(server):
+    """In this process, which is far quicker."""
+
+    def invoke(*arguments, **options):
+        return CliRunner().invoke(app, [*map(str, arguments), f"--url={server.url}"], **options)
+
+    return invoke
+
+
+@pytest.fixture
+def table(tmp_path):
+    rows = "".join(f"{n};{text}\r\n" for n, text in enumerate(TEXTS))
+    (tmp_path / "in.csv").write_bytes(f"Export\r\nID;Review\r\n{rows}".encode("utf-16"))
+    return "--input", tmp_path / "in.csv", "--column=review"
+
+
+def test_a_bad_row_is_reported_by_its_line_and_is_nan_in_an_array(call, server, table, tmp_path):
+    good = [TEXTS[n] for n in GOOD]
+    for command, expected in (
+        (["embed"], server.client.embed("classes", good)),
+        (["classify"], server.client.encode("classes", good).output),
+        (
+            ["score", "q", "--method=cosine"],
+            server.client.score("classes", "q", good, score_method="cosine"),
+        ),
+    ):
+        done = call(*command, "--model=classes", *table, "--out", tmp_path / "out.npy")
+        found = np.load(tmp_path / "out.npy")
+        assert done.exit_code == 1
+        assert "in.csv, line 5: text_" in done.stderr
+        assert_allclose(found[GOOD], expected, atol=1e-5)
+        assert np.isnan(found[2]).all()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.npy"]
+
+
+def test_generate_keeps_order_and_ids(call, server, table):
+    lines = call(
+        "generate", "--model=words", "--max-tokens=5", "--json", *table
+    ).stdout.splitlines()
+    rows = list(map(json.loads, lines))
+    assert [(row["index"], row["id"], "error" in row) for row in rows] == [
+        (n, str(n), n == 2) for n in range(4)
+    ]
+    expected = [server.client.generate("words", TEXTS[n], max_tokens=5).text for n in GOOD]
+    assert [rows[n]["text"] for n in GOOD] == expected
+
+
+def test_a_folder_of_images_and_a_pipe(call, server, tmp_path):
+    names = ["a.PNG", "b.png", "inner/c.jpg"]
+    (tmp_path / "inner").mkdir()
+    for name, colour in zip(names, tiny.COLOURS, strict=False):
+        Image.new("RGB", (9, 9), colour).save(tmp_path / name)
+    for name in ("b.png", "._a.png", "notes.txt"):
+        (tmp_path / name).write_bytes(b"\0junk")
+    paths = [tmp_path / name for name in names[::2]]
+
+    asked = call(
+        "generate", "--model=eyes", "what", "--max-tokens=3", "--json", "--input", tmp_path
+    )
+    scored = call("score", "--model=eyes", "red", "--input", tmp_path)
+    piped = run_cli(
+        "score",
+        "--model=words",
+        f"--url={server.url}",
+        "--format=csv",
+        input="query,document\na,b\n",
+    )
+
+    expected = [
+        server.client.generate("eyes", "what", image=one, max_tokens=3).text for one in paths
+    ]
+    assert [json.loads(line).get("text") for line in asked.stdout.splitlines()] == [
+        expected[0],
+        None,
+        expected[1],
+    ]
+    assert "b.png: image is not a readable" in asked.stderr
+    scores = server.client.score("eyes", None, ["red"] * 2, image=paths)
+    assert_allclose(list(map(float, scored.stdout.split())), scores, atol=1e-4)
+    assert_allclose(float(piped.stdout), server.client.score("words", "a", "b"), atol=1e-4)
+
+
+def test_a_wrong_option_is_one_error_and_leaves_the_old_output(call, table, tmp_path):
+    (tmp_path / "out.jsonl").write_text("old")
+    done = call("embed", "--model=words", "--dimensions=3", *table, "--out", tmp_path / "out.jsonl")
+    assert "not a matryoshka" in str(done.exception)
+    assert (tmp_path / "out.jsonl").read_text() == "old"
+
+
+@pytest.mark.parametrize("name", ["out.npy", "out.jsonl"])
+def test_a_killed_run_resumes_and_refuses_another_input(call, server, tmp_path, name):
+    texts, out = [f"text {n}" for n in range(1900)], tmp_path / name
+    command = ["embed", "--model=words", "--out", str(out)]
+    with subprocess.Popen(
+        [*CLI, *command, f"--url={server.url}"], stdin=subprocess.PIPE
+    ) as process:
+        process.stdin.write("".join(f"{text}\n" for text in texts[:1800]).encode())
+        process.stdin.flush()
+        wait_until((tmp_path / f"{name}.progress").exists)
+        process.send_signal(signal.SIGKILL)
+
+    other = call(*command, input="\n".join(texts[::-1]))
+    resumed = call(*command, input="\n".join(texts))
+
+    assert "unfinished work of another command or input" in str(other.exception)
+    assert (resumed.exit_code, "Resuming" in resumed.stderr) == (0, True)
+    found = (
+        np.load(out) if name == "out.npy" else [json.loads(one)["embedding"] for one in out.open()]
+    )
+    assert_allclose(found, server.client.embed("words", texts), atol=1e-5)
+
+
+def test_models_doctor_and_every_commands_example(call):
+    assert call("models").stdout.splitlines()[2].split()[:5] == [
+        "eyes",
+        "text,",
+        "images",
+        "generate,",
+        "embed,",
+    ]
+    doctor = CliRunner().invoke(app, ["doctor", "--json"])
+    states = {one["subject"]: one["state"] for one in map(json.loads, doctor.stdout.splitlines())}
+    assert (doctor.exit_code, states["Triton"], states["GPU"]) == (0, "ok", "note")
+    for name in (command.callback.__name__ for command in app.registered_commands):
+        assert f"Example: triptych {name}" in CliRunner().invoke(app, [name, "--help"]).stdout
+
+
+def test_doctor_says_what_is_missing(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRIPTYCH_CACHE", str(tmp_path / "file"))
+    done = CliRunner().invoke(app, ["doctor"])
+    assert (done.exit_code, "MISSING Cache" in done.stdout) == (1, True)

@@ -1,0 +1,92 @@
+"""Text, CSV and JSON Lines as people save them."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from triptych import TriptychError
+from triptych.bulk.reading import Source
+
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+ENDS = st.sampled_from(["\n", "\r\n", "\r"])
+
+
+def texts(alphabet):
+    return st.lists(st.text(alphabet, min_size=1).filter(str.strip), min_size=1, max_size=5)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    def rows(name, content, **options):
+        (path := tmp_path_factory.getbasetemp() / name).write_bytes(content)
+        return list(Source(path, **options))
+
+    return rows
+
+
+@given(
+    texts('a é😀,;|\t"\n'),
+    ENCODINGS,
+    ENDS,
+    st.sampled_from(",;\t|"),
+    st.sampled_from([["text"], ["ID", " Text ", "prompt"], ["n", "SENTENCE"]]),
+    st.sampled_from(["", "Answers, spring; all\n\n", "sep=;\n"]),
+)
+def test_any_csv_gives_the_clean_files_rows(read, items, encoding, end, delimiter, header, title):
+    file, at = io.StringIO(), min(1, len(header) - 1)
+    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
+    writer.writerow(header)
+    for item in items:
+        writer.writerows(
+            [[item if n == at else "7" for n in range(len(header))], [""] * len(header), []]
+        )
+    rows = read("rows.CSV", (title + file.getvalue()).replace("\n", end).encode(encoding))
+    assert [(row.text, row.error) for row in rows] == [(item, None) for item in items]
+    assert rows[0].line == title.count("\n") + 2
+
+
+@given(texts('a é😀,"\u2028\x0c'), ENCODINGS, ENDS)
+def test_any_text_or_json_lines_file_gives_the_clean_files_rows(read, items, encoding, end):
+    objects = [json.dumps({"Text": item}, ensure_ascii=False) for item in items]
+    for name, lines in (("rows.txt", items), ("rows.jsonl", objects)):
+        rows = read(name, (end * 2).join(lines).encode(encoding))
+        assert [(row.line, row.text) for row in rows] == [
+            (2 * n + 1, t) for n, t in enumerate(items)
+        ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "one\ntwö\n".encode("utf-16-le"), ["one", "twö"]),
+        ("a.txt", b"one\ncaf\xe9\nthree", ["one", "2: this is not UTF-8", "three"]),
+        ("a.csv", b"id,text\n1,a,b\n2,\n3,c", ["2: the row has 3 cells", "3: the row has no", "c"]),
+        ("a.csv", b'id,text\n1,"a"b\n2,c\n3,"d\n4,e', ["2: a quote is", "c", "4: a quote is"]),
+        (
+            "a.jsonl",
+            b'"a"\n{\n{"text": []}\n{"x": 1}',
+            ["a", "2: this is not JSON", "3: the text is", "4: no column"],
+        ),
+    ],
+)
+def test_a_bad_row_has_its_line_and_the_rest_are_kept(read, name, content, expected):
+    found = [f"{row.line}: {row.error}" if row.error else row.text for row in read(name, content)]
+    assert [one[: len(start)] for one, start in zip(found, expected, strict=True)] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"query,sentence\na,b", "'query' and 'sentence' could each be the text"),
+        ("a.csv", b"review,stars\na,1", "name one with --column"),
+        ("a.csv", b"PK\3\4", "a workbook"),
+        ("a.json", b'[\n{"text": "a"}]', "one JSON array"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_its_ambiguity(read, name, content, message):
+    with pytest.raises(TriptychError, match=message):
+        read(name, content)
