@@ -150,9 +150,9 @@ class LanguagePart(OwnNetworks):
         return [calibrate(self._network, *inputs)[0], encoder_sizes]
 
 
-def early_blocks(network: Network[Any]) -> tuple[str, ...]:
-    """The first sixth, whose errors all later blocks magnify."""
-    return (f"blocks.[0-{min(9, max(0, len(network.module.blocks) // 6 - 1))}]",)
+def early_blocks(network: Network[Any], one_in: int = 6) -> tuple[str, ...]:
+    """The first of them, whose errors all later blocks magnify."""
+    return (f"blocks.[0-{min(9, max(0, len(network.module.blocks) // one_in - 1))}]",)
 
 
 def _is_large(network: Network[Any]) -> bool:

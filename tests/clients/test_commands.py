@@ -151,3 +151,28 @@ def test_doctor_says_what_is_missing(monkeypatch, tmp_path):
     monkeypatch.setenv("TRIPTYCH_CACHE", str(tmp_path / "file"))
     done = CliRunner().invoke(app, ["doctor"])
     assert (done.exit_code, "MISSING Cache" in done.stdout) == (1, True)
+
+
+def test_tables_of_pairs_and_of_file_names(call, server, tmp_path):
+    (path := tmp_path / "in.csv").write_text(
+        "file_name,query,text\nreport.pdf,q,a\nreport.pdf,r,\n"
+    )
+    done = call("score", "--model=words", "--input", path)
+    assert_allclose(float(done.stdout), server.client.score("words", "q", "a"), atol=1e-4)
+    assert "line 3: the row has no second text" in done.stderr
+
+
+def test_a_files_lines_pair_with_images_and_rows_that_all_fail_write_nothing(
+    call, server, tmp_path
+):
+    (tmp_path / "in.txt").write_text("a\n")
+    Image.new("RGB", (9, 9), "red").save(picture := tmp_path / "red.png")
+    done = call("embed", "--model=eyes", "--input", tmp_path / "in.txt", "--image", picture)
+    assert_allclose(
+        [*map(float, done.stdout.split())],
+        server.client.embed("eyes", "a", image=picture)[0],
+        atol=1e-6,
+    )
+    out = tmp_path / "out.jsonl"
+    done = call("generate", "--model=words", "--max-tokens=5000", "--out", out, input="a\nb")
+    assert ("all failed; line 1: the prompt" in str(done.exception), out.exists()) == (True, False)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from support import blip2, deepseek
 from support.encoders import SEQUENCE, Reference
 from support.oracle import Oracle, error, unit
 from support.serving import served
@@ -21,7 +22,7 @@ VERSIONS = [Path(__file__).with_name(f"v{number}") for number in range(1, FORMAT
 BRIDGE = VERSIONS[0] / "bridge"
 
 
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", VERSIONS[:2], ids=lambda folder: folder.name)
 def test_a_repository_serves_with_its_stored_options_and_verifies(folder):
     oracle, picture = Oracle(BRIDGE), Image.new("RGB", (9, 9), "teal")
     with served(folder / "repository") as server:
@@ -39,6 +40,31 @@ def test_a_repository_serves_with_its_stored_options_and_verifies(folder):
     best = oracle.logprobs("hi", picture)[-1].max()
     assert answer.token_logprobs == [pytest.approx(best, abs=0.05)]
     assert {one.passed for one in lines} == {True}
+
+
+def test_a_version_3_repository_serves_and_verifies():
+    """It has T5, matching on torch, pages with experts, and a chat template."""
+    folder, picture = VERSIONS[2], blip2.PICTURES[0]
+    with served(folder / "repository") as server:
+        client = server.client
+        first = client.generate("captions", "a", image=picture, max_tokens=1, top_logprobs=5)
+        blip2.check_matching(client, "matching", blip2.Published(folder / "matching"))
+        page = client.generate("pages", "a<image>b", image=deepseek.PAGES[2], max_tokens=6)
+        chat = client.generate(
+            "chat", messages=[{"role": "user", "content": "hi"}], prompt_logprobs=True
+        )
+    _, logprobs = blip2.Published(folder / "captions").forward("a", picture)
+    assert first.top_token_logprobs[0] == pytest.approx(logprobs[first.top_token_ids[0]], abs=1e-4)
+    expected = deepseek.Reference(folder / "pages").generate("a<image>b", deepseek.PAGES[2], 6)
+    assert deepseek.answer_of([page]) == expected
+    assert chat.prompt_text == "user: hi"
+    assert {one.passed for found in verify(folder / "repository") for one in found.fidelity} == {
+        True
+    }
+
+
+def test_every_version_has_a_test():
+    assert len(VERSIONS) == 3
 
 
 def test_a_bridge_exports(tmp_path):

@@ -63,9 +63,16 @@ def test_any_text_or_json_lines_file_gives_the_clean_files_rows(read, items, enc
     ("name", "content", "expected"),
     [
         ("a.txt", "one\ntwö\n".encode("utf-16-le"), ["one", "twö"]),
+        ("a.txt", "привет мир\nещё".encode("utf-16-be"), ["привет мир", "ещё"]),  # noqa: RUF001
+        ("a.csv", b"Question,,\nid,text,label\n1,hello,input", ["hello"]),
+        ("a.csv", b"My notes\ntext\na, b", ["a, b"]),
+        ("a.csv", b"Text\nhello, input\nb", ["hello, input", "b"]),
+        ("a.csv", b'id, text\n1, "a, b"\n\xef\xbb\xbfID, Text\n2, c', ["a, b", "c"]),
+        ("a.csv", b'id,text,"notes\n(x)",z\n1,a,b,c', ["a"]),
+        ("a.tsv", b'id\ttext\n1\t"Great" film\n2\t"so\n3\tc', ['"Great" film', '"so', "c"]),
         ("a.txt", b"one\ncaf\xe9\nthree", ["one", "2: this is not UTF-8", "three"]),
         ("a.csv", b"id,text\n1,a,b\n2,\n3,c", ["2: the row has 3 cells", "3: the row has no", "c"]),
-        ("a.csv", b'id,text\n1,"a"b\n2,c\n3,"d\n4,e', ["2: a quote is", "c", "4: a quote is"]),
+        ("a.csv", b'id,text\n1,"a"b\n2,c\n3,"d\n4,e', ["2: a quote is", "c", "4: a quote is", "e"]),
         (
             "a.jsonl",
             b'"a"\n{\n{"text": []}\n{"x": 1}',
@@ -83,6 +90,7 @@ def test_a_bad_row_has_its_line_and_the_rest_are_kept(read, name, content, expec
     [
         ("a.csv", b"query,sentence\na,b", "'query' and 'sentence' could each be the text"),
         ("a.csv", b"review,stars\na,1", "name one with --column"),
+        ("a.csv", b"id,review,kind\n1,Where?,question\n2,Great,praise", "could be the header"),
         ("a.csv", b"PK\3\4", "a workbook"),
         ("a.json", b'[\n{"text": "a"}]', "one JSON array"),
     ],

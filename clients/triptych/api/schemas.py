@@ -19,7 +19,17 @@ class Body(BaseModel):
     # Fields that we lack, and their values that ask for nothing.
     lacking: ClassVar[dict[str, tuple[Any, ...]]] = {
         "add_special_tokens": (True,),
+        "add_generation_prompt": (True,),
+        "bad_words": ([],),
         "best_of": (1,),
+        "chat_template": (),
+        "chat_template_kwargs": ({},),
+        "continue_final_message": (False,),
+        "min_p": (0,),
+        "structured_outputs": (),
+        "use_beam_search": (False,),
+        **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
+        "truncation_side": ("left",),  # The pooling routes have it as a field.
         "functions": ([],),
         "logit_bias": ({},),
         "max_tokens_per_doc": (0,),
@@ -75,6 +85,8 @@ class Completion(Generating):
 
 
 class Chat(Generating):
+    lacking = Body.lacking | {"add_special_tokens": (False,)}  # The template writes them.
+
     messages: Messages
     max_completion_tokens: int | None = None
     logprobs: bool | None = None

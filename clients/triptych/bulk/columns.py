@@ -11,26 +11,31 @@ from triptych_contract.errors import TriptychError, quote
 _NAMES = {
     "text": ("text", "prompt", "input", "text_input", "sentence", "content", "query", "question"),
     "image": ("image", "file_name"),
-    "pair": ("text_pair", "pair", "document", "passage"),
     "id": ("id",),
 }
+PAIRS = ("text_pair", "pair")
+DOCUMENTS = (*PAIRS, "document", "passage")
 
 
 def folded(name: str) -> str:
-    return name.strip().casefold()
+    return name.strip().removeprefix("\ufeff").casefold()
 
 
 @dataclass(frozen=True)
 class Columns:
-    """`text_column` is the user's choice. Images' paths start from `folder`."""
+    """`text_column` is the user's choice. Images' paths start from `folder`.
+
+    `pairs` has the names for a second text, where the command takes one.
+    """
 
     folder: Path
     text_column: str | None = None
-    pairs: bool = False
+    pairs: tuple[str, ...] = ()
+    images: bool = True
 
     @property
     def names(self) -> dict[str, tuple[str, ...]]:
-        names = {role: some for role, some in _NAMES.items() if role != "pair" or self.pairs}
+        names = _NAMES | {"pair": self.pairs} | ({} if self.images else {"image": ()})
         if self.text_column is None:
             return names
         own = folded(self.text_column)
@@ -45,9 +50,13 @@ class Columns:
 
     def roles(self, header: list[str]) -> dict[str, int]:
         found: dict[str, int] = {}
-        for role, names in self.names.items():
-            places = [at for at, cell in enumerate(header) if folded(cell) in names]
-            places = [at for at in places if folded(header[at]) == names[0]] or places
+        present, names = set(map(folded, header)), self.names
+        scores = self.pairs == DOCUMENTS and self.text_column is None
+        if scores and present & {"query", "text", *DOCUMENTS} == {"query", "text"}:
+            names |= {"text": ("query",), "pair": ("text",)}  # Beside a query, it is the document.
+        for role, some in names.items():
+            places = [at for at, cell in enumerate(header) if folded(cell) in some]
+            places = [at for at in places if folded(header[at]) == some[0]] or places
             if len(places) > 1:
                 both = " and ".join(quote(header[at]) for at in places)
                 advice = "choose with --column" if role == "text" else "rename one"
@@ -72,4 +81,6 @@ class Columns:
                 texts[role] = str(value)
         image = self.folder / texts["image"].strip() if "image" in texts else None
         error = None if texts else "the row has no text"
+        if "pair" in values and "pair" not in texts:
+            error = "the row has no second text"
         return Row(texts.get("text"), image, texts.get("pair"), values.get("id"), line, error)

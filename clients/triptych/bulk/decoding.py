@@ -54,8 +54,8 @@ def opened(path: Path) -> Iterator[TextIO]:
 def _encoding(start: bytes) -> str:
     if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
         return marked
-    # UTF-16 with no mark shows in the zero halves of its ASCII.
+    # UTF-16 with no mark shows in its high halves: control codes, for the commoner alphabets.
     for name, halves in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
-        if 2 * halves.count(0) > len(halves) > 1:
+        if 2 * sum(byte < 9 for byte in halves) > len(halves) > 1:
             return name
     return "utf-8-sig"

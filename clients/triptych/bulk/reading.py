@@ -1,6 +1,7 @@
 """The rows of a file, a pipe or a folder, one at a time."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,7 +29,7 @@ def _read_objects(lines: Iterable[str], columns: Columns) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if not (line := line.strip().removeprefix("\ufeff")):  # Joined files have several marks.
             continue
-        if number == 1 and (line == "[" or line.startswith(("[{", '["'))):
+        if number == 1 and re.match(r'\[\s*([{"]|$)', line):
             raise TriptychError("this is one JSON array; JSON Lines has one object on each line")
         try:
             found = json.loads(line, parse_constant=lambda _: None)
@@ -59,7 +60,8 @@ class Source:
     path: Path
     kind: str | None = None
     column: str | None = None
-    pairs: bool = False
+    pairs: tuple[str, ...] = ()
+    images: bool = True
 
     def __str__(self) -> str:
         return "standard input" if self.path == STDIN else str(self.path)
@@ -82,7 +84,9 @@ class Source:
             raise TriptychError(f"--column needs a table; is {self} one? Say so with --format")
         with opened(self.path) as lines:
             try:
-                yield from _READERS[kind](lines, Columns(self.path.parent, self.column, self.pairs))
+                yield from _READERS[kind](
+                    lines, Columns(self.path.parent, self.column, self.pairs, self.images)
+                )
             except TriptychError as error:
                 raise TriptychError(f"{self}: {error}") from None
 

@@ -20,12 +20,14 @@ from triptych_contract.errors import InternalError, InvalidRequest, TriptychErro
 # How the messages start that are about an item. Any other would be the same for every row.
 _ABOUT_AN_ITEM = re.compile(
     r"(text_input|text_pair|image)\b(?! cannot be used)|the (prompt|output|request) "
-    r"|cannot read the image|the task score needs|(min_tokens|num_beams) \("
+    r"|cannot read the image|(min_tokens|num_beams) \("
 )
 _MOST_IMAGES = 8
+_MOST_FIRST_FAILURES = 100
 
 # Gives a result for each of some rows of one shape.
 Ask = Callable[[Sequence[Row]], Sequence[Result]]
+Answers = list[tuple[Row, Result | str]]
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ def run(job: Job, source: Source | list[Row], out: Path | None, as_json: bool) -
             say(f"Resuming {out} after {done} rows")
         advance = stack.enter_context(counting("Rows", total)) if label else lambda _: None
         advance(done)
-        for answers in in_order(partial(_answers, job.ask), _batches(rows, job), job.concurrency):
+        answered = in_order(partial(_answers, job.ask), _batches(rows, job), job.concurrency)
+        for answers in answered if done or not label else _unless_all_fail(answered, label):
             for row, result in answers:
                 if isinstance(result, str):
                     if total == 1 and not label:
@@ -77,6 +80,23 @@ def run(job: Job, source: Source | list[Row], out: Path | None, as_json: bool) -
     return not failed
 
 
+def _unless_all_fail(answered: Iterator[Answers], label: object) -> Iterator[Answers]:
+    """Then the fault is the command's, and an older output must not be replaced by errors."""
+    held: Answers = []
+    for answers in answered:
+        held += answers
+        if not all(isinstance(result, str) for _, result in answers):
+            yield held
+            yield from answered
+            return
+        if len(held) >= _MOST_FIRST_FAILURES:
+            break
+    if held:
+        row, error = held[0]
+        first = f"line {row.line}" if row.line else row.image
+        raise TriptychError(f"the first {len(held)} rows of {label} all failed; {first}: {error}")
+
+
 def _place(index: int, row: Row) -> dict[str, Any]:
     known = {"line": row.line, "id": row.id, "image": row.image and str(row.image)}
     return {"index": index} | {key: value for key, value in known.items() if value is not None}
@@ -89,7 +109,7 @@ def _batches(rows: Iterable[Row], job: Job) -> Iterator[list[Row]]:
             yield batch
 
 
-def _answers(ask: Ask, rows: Sequence[Row]) -> list[tuple[Row, Result | str]]:
+def _answers(ask: Ask, rows: Sequence[Row]) -> Answers:
     """A batch that is refused is halved until the rows at fault stand alone."""
     if rows[0].error:
         return [(row, row.error or "") for row in rows]

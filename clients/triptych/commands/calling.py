@@ -74,7 +74,6 @@ def generate(
     bulk = Bulk(input_file, kind, column, out, as_json)
     of_folder = input_file is not None and input_file.is_dir()
     alone = (prompt is not None and not of_folder) or (image is not None and input_file is None)
-    source = bulk.source([Row(prompt, image)] * alone)
 
     def arguments(row: Row) -> dict[str, Any]:
         text = prompt if row.text is None else row.text
@@ -89,6 +88,7 @@ def generate(
         return [Result([fields], [answer.text])]
 
     with Client(url) as client:
+        source = bulk.source([Row(prompt, image)] * alone, client, model)
         if not alone or out or as_json:
             return bulk.run(source, ask, ("generate", model, arguments(Row())), 1, concurrency)
         for piece in client.stream(model, **arguments(Row())):
@@ -142,4 +142,4 @@ def embed(
 
     bulk = Bulk(input_file, kind, column, out, as_json)
     with Client(url) as client:
-        bulk.run(bulk.source(paired(texts, image)), ask, (model, options))
+        bulk.run(bulk.source(paired(texts, image), client, model), ask, (model, options))

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +13,7 @@ from triptych.bulk import running
 from triptych.bulk.decoding import STDIN
 from triptych.bulk.reading import Source
 from triptych.bulk.rows import Row
+from triptych.client import Client
 from triptych_contract.errors import TriptychError
 from triptych_contract.text_files import read_text
 
@@ -58,17 +59,27 @@ class Bulk:
     out: Path | None
     as_json: bool
 
-    def source(self, given: list[Row], pairs: bool = False) -> Source | list[Row]:
+    def source(
+        self, given: list[Row], client: Client, model: str, pairs: tuple[str, ...] = ()
+    ) -> Source | list[Row]:
         """The arguments; or else the file; or else standard input."""
         if given and self.file:
-            raise TriptychError("give the items as arguments or with --input, not both")
+            if any(row.text is not None for row in given):
+                raise TriptychError("give the text as an argument or with --input, not both")
+            rows = list(Source(self.file, self.kind, self.column, pairs, images=False))
+            _check_paired(len(rows), len(given))
+            return [replace(row, image=one.image) for row, one in zip(rows, given, strict=True)]
         if not (given or self.file) and sys.stdin.isatty():
             raise TriptychError("give the items as arguments, with --input, or through a pipe")
         if self.out and self.file and self.out.resolve() == self.file.resolve():
             raise TriptychError(f"--out would overwrite {self.out}, which is to be read")
         if self.out and self.out.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".npy"):
             raise TriptychError("--out takes a file that ends in .jsonl or .npy")
-        return given or Source(self.file or STDIN, self.kind, self.column, pairs)
+        if given:
+            return given
+        # To a model that reads no images, a column of file names is just another column.
+        blind = any(one.name == model and not one.reads_images for one in client.models())
+        return Source(self.file or STDIN, self.kind, self.column, pairs, images=not blind)
 
     def run(
         self,
@@ -84,11 +95,16 @@ class Bulk:
 
 
 def paired(texts: Sequence[str] | None, images: Sequence[Path] | None) -> list[Row]:
-    if texts and images and len(texts) != len(images):
-        raise TriptychError(
-            f"there are {len(images)} images and {len(texts)} texts; they are paired one to one"
-        )
+    if texts and images:
+        _check_paired(len(texts), len(images))
     return [Row(text, image) for text, image in zip_longest(texts or (), images or ())]
+
+
+def _check_paired(texts: int, images: int) -> None:
+    if texts != images:
+        raise TriptychError(
+            f"there are {images} images and {texts} texts; they are paired one to one"
+        )
 
 
 def inputs_of(rows: Sequence[Row]) -> dict[str, Any]:

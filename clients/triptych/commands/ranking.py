@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
+from triptych.bulk.columns import DOCUMENTS, PAIRS
 from triptych.bulk.rows import Row
 from triptych.bulk.writing import Result
 from triptych.client import Client
@@ -80,14 +81,14 @@ def classify(
         return list(map(result, rows, found))
 
     bulk = Bulk(input_file, kind, column, out, as_json)
-    source = bulk.source(paired(texts, image), pairs=True)
-    if pair:
-        if len(firsts := list(source)) not in (1, len(pair)):
-            raise TriptychError(f"there are {len(pair)} of --pair for {len(firsts)} items")
-        source = [
-            dataclasses.replace(firsts[n % len(firsts)], pair=one) for n, one in enumerate(pair)
-        ]
     with Client(url) as client:
+        source = bulk.source(paired(texts, image), client, model, PAIRS)
+        if pair:
+            if len(firsts := list(source)) not in (1, len(pair)):
+                raise TriptychError(f"there are {len(pair)} of --pair for {len(firsts)} items")
+            source = [
+                dataclasses.replace(firsts[n % len(firsts)], pair=one) for n, one in enumerate(pair)
+            ]
         bulk.run(source, ask, ("classify", model, options))
 
 
@@ -127,12 +128,18 @@ def score(
         elif query is not None or image:
             seconds = inputs.get("text_pair") or inputs.get("texts")
             inputs = {"texts": query, "image": image, "text_pair": seconds}
+        elif "text_pair" not in inputs:
+            if inputs.keys() != {"texts", "image"}:
+                raise TriptychError(
+                    "give a query, or a table with a query and a document in each row"
+                )
+            inputs["text_pair"] = inputs.pop("texts")
         scores = client.encode(model, **inputs, **options).output[:, 0]
         return [Result([{"score": float(one)}], [f"{one:.6g}"], np.array(one)) for one in scores]
 
     bulk = Bulk(input_file, kind, column, out, as_json)
     with Client(url) as client:
-        source = bulk.source([Row(one) for one in documents], pairs=True)
+        source = bulk.source([Row(one) for one in documents], client, model, DOCUMENTS)
         bulk.run(source, ask, (model, query, image, options))
 
 
@@ -153,16 +160,14 @@ def rerank(
     if not texts:
         raise TriptychError("give a query, then documents as arguments or with --input")
     query, *documents = texts
-    source = Bulk(input_file, None, None, None, as_json).source(
-        list(map(Row, documents)), pairs=True
-    )
-    rows = list(source)
-    for row in rows:
-        if row.error or not (row.pair or row.text):
-            raise TriptychError(f"{source}, line {row.line}: {row.error or 'it has no document'}")
-    if not (documents := [row.pair or row.text or "" for row in rows]):
-        raise TriptychError(f"{source} has no text in it")
+    bulk = Bulk(input_file, None, None, None, as_json)
     with Client(url) as client:
+        rows = list(source := bulk.source(list(map(Row, documents)), client, model, DOCUMENTS))
+        for row in rows:
+            if row.error or (row.pair or row.text) is None:
+                raise TriptychError(f"{source}, line {row.line}: {row.error or 'it has no text'}")
+        if not (documents := [row.pair or row.text or "" for row in rows]):
+            raise TriptychError(f"{source} has no text in it")
         ranked = client.rerank(
             model, query, documents, top_n=top_n, score_method=method, truncate=truncate
         )

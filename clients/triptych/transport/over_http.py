@@ -35,6 +35,10 @@ class _Base:
     def __init__(self, connection: Connection) -> None:
         if connection.tls and connection.url.lower().startswith("http:"):
             raise TriptychError("with tls, the url must start with https://")
+        try:
+            httpx2.URL(connection.url)
+        except httpx2.InvalidURL as error:
+            raise TriptychError(f"{quote(connection.url)} is not a URL: {error}") from None
         self._connection = connection
         self._options: dict[str, Any] = {
             "base_url": connection.url,

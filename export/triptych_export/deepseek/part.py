@@ -42,14 +42,12 @@ class PagePart(OwnNetworks):
             yield Precision("fp16"), Precision("fp16", Int8({}, None))
         else:
             towers, flows = map(self._int8_ladder, layout.PAGE_GRAPHS["view"], self._calibration[0])
-            # The tower has two thirds of the products, so it is the last to get slower ones.
-            for tower, flow in ((0, 0), (0, 1), (1, 1), (2, 2)):
-                yield towers[tower], flows[flow]
+            yield from zip(towers, flows, strict=True)
 
     def _int8_ladder(self, graph: str, sizes: ChannelSizes) -> list[Precision]:
-        early = early_blocks(self._reader.networks[graph])
-        by_rows = Int8(sizes, 128, wide=early, by_rows=("blocks",))
-        return [Precision("fp32", one) for one in (by_rows, Int8(sizes, 128), Int8(sizes, 32))]
+        early = early_blocks(self._reader.networks[graph], one_in=3)
+        recipes = Int8(sizes, 128, wide=early, by_rows=("blocks",)), Int8(sizes, 32, wide=early)
+        return [Precision("fp32", one) for one in recipes]
 
     @cached_property
     def _calibration(self) -> tuple[list[ChannelSizes], Tensor]:
