@@ -9,7 +9,7 @@ export DEMO_IMAGE := $(value IMAGE)
 unexport IMAGE
 export BANKING77 ?= $(wildcard $(or $(TRIPTYCH_TEST_DATA),../shared/data)/text/banking77_test.csv)
 
-.PHONY: demo test test-slow test-install test-gpu test-models install tensorrt export engines engines-large serve check bench bench-full perf
+.PHONY: demo test test-slow soak test-install test-gpu test-models install tensorrt export engines engines-large serve check bench bench-full perf
 
 demo: $(EXPORTED)
 	@$(BIN)/triptych demo --repository model_repository $${DEMO_IMAGE:+--image "$$DEMO_IMAGE"}
@@ -19,6 +19,9 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest $(WORKERS) -m slow
+
+soak: $(INSTALLED)
+	$(BIN)/python -m pytest -m soak -rP
 
 test-install: $(INSTALLED)
 	$(BIN)/python -m pytest -m install

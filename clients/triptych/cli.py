@@ -30,6 +30,7 @@ for command in (
     reading.ocr,
     looking.models,
     looking.doctor,
+    serving.reload,
     serving.api,
     serving.demo,
     serving.bench,

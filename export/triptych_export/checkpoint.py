@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.text_files import read_text
@@ -135,6 +136,15 @@ def _download(source: str, revision: str | None, patterns: list[str]) -> Path:
                 source, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
             )
         )
+    except GatedRepoError as error:
+        raise TriptychError(
+            f"{source} is gated: accept its terms on huggingface.co, and set HF_TOKEN"
+        ) from error
+    except RepositoryNotFoundError as error:
+        raise TriptychError(
+            f"{quote(source)} is not a folder, and the Hugging Face hub has no such model; "
+            "check its spelling, or if it is private set HF_TOKEN"
+        ) from error
     except Exception as error:  # The hub's client has no one base class for its failures.
         reason = str(error).strip().partition("\n")[0]
         raise TriptychError(

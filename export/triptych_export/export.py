@@ -36,7 +36,7 @@ from triptych_export.sources import (
     Source,
     open_any_source,
 )
-from triptych_export.staging import staged
+from triptych_export.staging import naming_a_full_disk, staged
 
 Check = Callable[[Path, Manifest], list[Measurement]]
 
@@ -159,6 +159,7 @@ class _Job:
             staged(self._repository, self._name, models) as folder,
             # Not in /tmp, which may be memory: a traced graph is as large as the model.
             tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+            naming_a_full_disk(folder),
         ):
             for path, text in files.items():
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)

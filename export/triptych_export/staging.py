@@ -18,6 +18,7 @@ from triptych_contract.render import belongs_to
 from triptych_export.progress import say
 
 _STAGING = ".triptych-export"
+_FULL_BYTES = 2**16
 
 
 @contextmanager
@@ -54,6 +55,19 @@ def staged(repository: Path, name: str, models: Iterable[str]) -> Iterator[Path]
             if created:
                 with suppress(OSError):  # It is not empty, because the export worked.
                     repository.rmdir()
+
+
+@contextmanager
+def naming_a_full_disk(folder: Path) -> Iterator[None]:
+    """Each library that writes a file has an error of its own for that, and some hide the cause."""
+    try:
+        yield
+    except Exception as error:
+        if "No space left" not in str(error) and shutil.disk_usage(folder).free > _FULL_BYTES:
+            raise
+        raise TriptychError(
+            f"the disk that holds {folder.parents[1]} is full; nothing was changed"
+        ) from error
 
 
 def finish_interrupted_export(repository: Path) -> None:

@@ -27,6 +27,8 @@ class Settings:
     max_request_bytes: int = _setting(256 * _MIB)
     max_output_bytes: int = _setting(256 * _MIB)
     max_waiting_requests: int = _setting(1024)
+    max_waiting_bytes: int = _setting(2048 * _MIB, most=2**40)
+    request_timeout_s: int = _setting(0, least=0)
     max_stop_words: int = _setting(64)
     max_top_logprobs: int = _setting(20)
     max_batch_sequences: int = _setting(32, most=1024)

@@ -1,24 +1,12 @@
 """Large tensors in a /dev/shm of a given size."""
 
-import shutil
-import subprocess
-
 import pytest
 from PIL import Image
 
 from support import tiny
-from support.serving import serving, together
+from support.serving import private_tmpfs, serving, together
 from triptych import InternalError, InvalidRequest
 from triptych_export.export import ExportOptions, export
-
-
-def with_shared_memory(size):
-    """A command prefix that gives one process tree a /dev/shm of its own."""
-    mount = f'mount -t tmpfs -o size={size} shm /dev/shm && exec "$@"'
-    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
-        pytest.skip("this machine does not allow a private mount of /dev/shm")
-    return prefix
 
 
 @pytest.mark.slow
@@ -27,7 +15,7 @@ def test_the_largest_images_succeed_or_name_the_remedy(
     eyes_repository, tmp_path, size, must_succeed
 ):
     """2g is the documented size, and 64m Docker's default."""
-    private = with_shared_memory(size)
+    private = private_tmpfs(size)
     Image.new("RGB", (4700, 4700), "red").save(tmp_path / "large.bmp")
     large = (tmp_path / "large.bmp").read_bytes()
     assert 63 * 2**20 < len(large) <= 64 * 2**20
@@ -50,11 +38,11 @@ def test_the_largest_images_succeed_or_name_the_remedy(
 def test_a_response_too_large_for_shared_memory_is_an_error_not_a_hang(tmp_path):
     wide = tiny.save_gpt2(tmp_path / "wide", n_embd=768, n_layer=1)
     export(str(wide), tmp_path / "out", ExportOptions(precision="fp32", skip_verify=True))
-    with serving(tmp_path / "out", prefix=with_shared_memory("24m")) as (_, _, client):
+    with serving(tmp_path / "out", prefix=private_tmpfs("24m")) as (_, _, client):
         with pytest.raises(InternalError, match="shm-size"):
             client.encode("wide", ["a" * 120] * 70, task="token_embed")
         assert client.embed("wide", ["a" * 120] * 8).shape == (8, 768)
-    with serving(tmp_path / "out", prefix=with_shared_memory("24m")) as (_, _, client):
+    with serving(tmp_path / "out", prefix=private_tmpfs("24m")) as (_, _, client):
         # A refused request leaves the door's pool so large that the next stage's cannot grow.
         with pytest.raises(InvalidRequest):
             client.embed("wide", image=bytes(19 * 2**20))

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+
+import pytest
 
 from triptych import Client
 from triptych.api.running import running_api
@@ -50,9 +53,9 @@ class Served:
             return response.status, [json.loads(e[6:]) for e in text.split("\n\n") if e]
         return response.status, json.loads(text)
 
-    def metric(self, name, model):
+    def metric(self, name, model, outcome=""):
         page = self.get("/metrics", self.ports.metrics)
-        return float(re.search(rf'^{name}{{model="{model}".*}} (\S+)$', page, re.M)[1])
+        return float(re.search(rf'^{name}{{model="{model}".*{outcome}.*}} (\S+)$', page, re.M)[1])
 
     def settled(self, name, model):
         """A metric once the model is idle and its published counts have caught up."""
@@ -136,3 +139,12 @@ def serving(*arguments, prefix=(), **environment):
                 yield process, ports, client
         finally:
             process.terminate()
+
+
+def private_tmpfs(size, folder="/dev/shm"):
+    """A command prefix that gives one process tree a small file system of its own there."""
+    mount = f'mount -t tmpfs -o size={size} small "$0" && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(folder)]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("this machine does not allow a private mount")
+    return prefix

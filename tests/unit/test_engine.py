@@ -1,7 +1,12 @@
 """The engine on a tiny exported model, stepped by hand."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from support import tiny
 from support.stepping import Bench, Recorder
@@ -103,3 +108,37 @@ def test_a_lost_device_ends_every_request(words_repository):
     bench.engine.decoder.run = bench.engine.decoder.release = lost
     bench.drain()
     assert [[type(error) for error in one.errors] for one in recorders] == [[DeviceLost]] * 4
+
+
+@pytest.fixture(scope="module")
+def crowded(words_repository):
+    return Bench(words_repository, max_batch_sequences=4, max_batch_tokens=16, cache_tokens=150)
+
+
+ARRIVAL = st.tuples(st.just("arrive"), st.integers(1, 40), st.integers(1, 9), st.integers(1, 3))
+OTHER = st.tuples(st.sampled_from(["step", "step", "cancel", "fail"]), st.integers(0, 99))
+
+
+@settings(max_examples=60)
+@given(st.lists(ARRIVAL | OTHER, max_size=30))
+def test_any_arrivals_cancellations_and_failures_leave_one_right_ending_each(crowded, events):
+    def ask(length, count, beams):
+        return crowded.generate(list(range(length)), count, num_beams=beams)
+
+    asked, failing = [], mock.patch.object(crowded.engine.decoder, "run", side_effect=OSError)
+    for kind, *numbers in events:
+        if kind == "arrive":
+            asked.append((ask(*numbers), numbers))
+        elif kind == "cancel" and asked:
+            asked[numbers[0] % len(asked)][0].is_cancelled = True
+        else:
+            with failing if kind == "fail" else nullcontext():
+                crowded.engine.step()
+    crowded.drain()
+    assert crowded.engine.scheduler.num_reserved == 0
+    for answer, numbers in asked:
+        assert len(answer.errors) + sum(bool(one.finish_reason) for one in answer.results) == 1
+        if not answer.errors:
+            alone = ask(*numbers)
+            crowded.drain()
+            assert answer.ids == alone.ids

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from support.serving import file_of
 from triptych.wire import image_bytes
@@ -122,3 +122,32 @@ def test_real_files_of_every_format_open_upright(public_data):
     assert sizes == {r["file"]: (int(r["upright_width"]), int(r["upright_height"])) for r in rows}
     for name in ("tbbn0g04", "tbrn2c08", "tbbn3p08", "tbwn0g16"):
         assert pixels((folder / f"png/{name}.png").read_bytes())[0, 0].tolist() == [255] * 3
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF"])
+def test_an_animation_gives_its_first_frame(kind):
+    first, second = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
+    file = file_of(first, kind, save_all=True, append_images=[second], lossless=True)
+    assert (pixels(file) == [255, 0, 0]).all()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
+def test_a_colour_profile_is_applied(kind):
+    """This one is sRGB's, under another name and with red and blue changing places."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    renamed = swapped.replace("sRGB".encode("utf-16-be"), "mBGR".encode("utf-16-be"))
+    file = file_of(NOISE, kind, icc_profile=renamed, lossless=True)
+    assert np.abs(pixels(file) - np.asarray(NOISE)[..., ::-1]).max() <= 1
+
+
+def test_progressive_and_interlaced_files_equal_plain_ones(public_data):
+    assert (
+        pixels(file_of(NOISE, "JPEG", progressive=True)) == pixels(file_of(NOISE, "JPEG"))
+    ).all()
+    interlaced = sorted(public_data("image_formats/png").glob("basi*.png"))
+    pairs = [(one, one.with_name(one.name.replace("basi", "basn"))) for one in interlaced]
+    same = [
+        (pixels(a.read_bytes()) == pixels(b.read_bytes())).all() for a, b in pairs if b.exists()
+    ]
+    assert set(same) == {True}

@@ -1,4 +1,4 @@
-"""serve, api, demo, bench and perf: the commands that start a server."""
+"""serve, reload, api, demo, bench and perf: the commands that run a server."""
 
 import json
 import re
@@ -33,6 +33,9 @@ def serve(
         int | None, Option(min=0, max=65535, help="Default: 9000, if free. 0 for no API.")
     ] = None,
     api_key: ApiKey = None,
+    allow_reload: Annotated[
+        bool, Option("--allow-reload", help="Open Triton's load and unload routes.")
+    ] = False,
 ) -> None:
     """Run Triton and the OpenAI-compatible API. A SOURCE is first exported into your cache.
 
@@ -42,7 +45,21 @@ def serve(
 
     ports, changes = Ports(host, http_port, grpc_port, metrics_port), parse_settings(settings or [])
     with suppress(KeyboardInterrupt):
-        serve(sources, ports, changes, api_port, _checked(api_key))
+        serve(sources, ports, changes, api_port, _checked(api_key), allow_reload)
+
+
+def reload(
+    name: Annotated[str, Argument(help="An export in one of the server's repositories.")],
+    url: Annotated[str, Option(metavar="HOST:GRPC_PORT")] = "localhost:8001",
+) -> None:
+    """Take up a new export, while the others serve. Needs `serve --allow-reload`.
+
+    Example: triptych reload gpt2
+    """
+    from triptych.server.reloading import reload_export
+
+    reload_export(url, name)
+    print(f"Reloaded {name}")
 
 
 def api(

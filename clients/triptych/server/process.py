@@ -39,8 +39,14 @@ class TritonServer:
     """A context manager: ready on entry, and gone on exit with its stages and shared memory."""
 
     def __init__(
-        self, repositories: Sequence[Path], ports: Ports, settings: Mapping[str, int] | None = None
+        self,
+        repositories: Sequence[Path],
+        ports: Ports,
+        settings: Mapping[str, int] | None = None,
+        reloads: bool = False,
     ) -> None:
+        self._reloads = reloads
+        self._dead_since: dict[int, float] = {}
         self.ports = ports
         self._repositories = repositories
         self._settings = settings or {}
@@ -73,8 +79,16 @@ class TritonServer:
         """What has died. Triton stays ready when a stage has, and leaves its requests hanging."""
         if (code := self._process.poll()) is not None:
             return f"tritonserver exited with status {code}"
-        dead = next(filter(_is_dead, self._stages), None)
-        return f"the stage with process id {dead.pid} died" if dead else None
+        dead = [stage.pid for stage in self._stages if _is_dead(stage)]
+        if self._reloads:  # Stages then come and go.
+            dead = self._dead_for(1)
+        return f"the stage with process id {dead[0]} died" if dead else None
+
+    def _dead_for(self, seconds: float) -> list[int]:
+        """Triton reaps at once the stages that it ends itself. One that died stays a zombie."""
+        now, dead = time.monotonic(), filter(_is_dead, psutil.Process(self.pid).children())
+        self._dead_since = {stage.pid: self._dead_since.get(stage.pid, now) for stage in dead}
+        return [pid for pid, since in self._dead_since.items() if now - since > seconds]
 
     def _start(self, scratch: Path) -> None:
         command, environment = triton_command(scratch)
@@ -90,6 +104,7 @@ class TritonServer:
             "--exit-timeout-secs=3",
             f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}",
             "--log-info=false",
+            *["--model-control-mode=explicit", "--load-model=*"] * self._reloads,
         ]
         prctl = ctypes.CDLL(None).prctl
         self._process = subprocess.Popen(
@@ -122,14 +137,9 @@ class TritonServer:
                     self._startup_log.append(line)
 
     def _wait_until_ready(self) -> None:
-        # Triton waits for ever on a stage that dies as it starts. The ones that it ends itself,
-        # after reading their configs, are reaped at once.
-        dead_since: dict[int, float] = {}
         while not self._answers_ready():
-            now = time.monotonic()
-            dead = filter(_is_dead, psutil.Process(self.pid).children())
-            dead_since = {stage.pid: dead_since.get(stage.pid, now) for stage in dead}
-            if self._process.poll() is not None or now - min(dead_since.values(), default=now) > 5:
+            # Triton waits for ever on a stage that dies as it starts.
+            if self._process.poll() is not None or self._dead_for(5):
                 self._reader.join(2)
                 raise TriptychError(f"tritonserver did not start: {self._startup_failure()}")
             time.sleep(0.1)
@@ -163,6 +173,8 @@ class TritonServer:
         log = "".join(self._startup_log)
         for link, repository in self._links.items():
             log = log.replace(f"{link}/", f"{repository}/")
+        if re.search(r"shared memory (region|pool).*(No space|size|initialize)", log):
+            return "/dev/shm is too small or full; enlarge it (Docker: --shm-size=2g)"
         if found := re.search(
             r"failed to load ('.*?') version \d+: (?:\w+: )*(.*?)(\\n|\"?$)", log, re.M
         ):

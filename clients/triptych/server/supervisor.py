@@ -24,6 +24,7 @@ def serve(
     settings: Mapping[str, int],
     api_port: int | None = None,
     api_key: str | None = None,
+    reloads: bool = False,
 ) -> NoReturn:
     """Runs until an exception, such as the one that a signal raises, takes Triton down.
 
@@ -35,7 +36,7 @@ def serve(
             stack.enter_context(listener)
             stack.enter_context(running_api(listener, ports.url(ports.grpc), api_key))
             address = f", API http://{ports.url(listener.getsockname()[1])}"
-        _supervise(arguments, ports, settings, address)
+        _supervise(arguments, ports, settings, address, reloads)
 
 
 def _api_listener(ports: Ports, port: int | None, key: str | None) -> socket.socket | None:
@@ -55,7 +56,11 @@ def _api_listener(ports: Ports, port: int | None, key: str | None) -> socket.soc
 
 
 def _supervise(
-    arguments: Sequence[str], ports: Ports, settings: Mapping[str, int], api_address: str
+    arguments: Sequence[str],
+    ports: Ports,
+    settings: Mapping[str, int],
+    api_address: str,
+    reloads: bool,
 ) -> NoReturn:
     ports.check_free()
     repositories = resolve(arguments, settings)
@@ -69,10 +74,12 @@ def _supervise(
             f"Warning: anyone who can reach {ports.host} can use these models. Triton has no "
             "login, and --api-key does not guard its ports."
         )
+    if reloads:
+        say("Warning: with --allow-reload, whoever can reach Triton can make it run their code.")
     faults: list[float] = []
     while True:
         say("Starting Triton")
-        with TritonServer(list(repositories), ports, settings) as server:
+        with TritonServer(list(repositories), ports, settings, reloads) as server:
             say(
                 f"Ready: {names} on HTTP {ports.url(ports.http)}, gRPC {ports.url(ports.grpc)}, "
                 f"metrics {ports.url(ports.metrics)}{api_address}"

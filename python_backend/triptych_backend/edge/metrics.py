@@ -2,7 +2,9 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
@@ -10,6 +12,13 @@ _log = logging.getLogger(__name__)
 _INTERVAL_S = 0.2
 _DESCRIPTIONS = {
     "unfinished_requests": "Requests accepted and not yet answered",
+    "requests_total": "Requests that have ended, by outcome",
+    "first_token_seconds": "From a request's arrival to its first token",
+    "per_token_seconds": "A request's mean time for each later token",
+    "prompt_tokens_total": "Of the answers that were finished, image rows included",
+    "generated_tokens_total": "Tokens that were sent",
+    "stepped_sequences_total": "The sum of the steps' batch sizes",
+    "cache_tokens": "The cache's room",
     "steps_total": "Forward steps of the language model or encoder",
     "rows_total": "Token and image rows that the language model or encoder has read",
     "padding_rows_total": "Rows of padding that the encoder has read beside them",
@@ -21,31 +30,32 @@ _DESCRIPTIONS = {
     "page_batches_total": "Batches of pages' tiles or views",
     "image_cache_bytes": "What the image cache holds",
 }
+_SECONDS = [step * 10.0**power for power in range(-3, 2) for step in (1, 2, 5)] + [100.0]
 
 
 class MetricsPublisher:
-    """Each update is a round trip to Triton's process, so a thread sends changes now and then."""
+    """Each update is a round trip to Triton's process, so a thread sends changes now and then.
 
-    def __init__(self, model: str, read: Callable[[], dict[str, int]]) -> None:
+    `read` gives counts, whose names may end in a colon and an outcome. `timings` has, for each
+    histogram, the observations that are not yet sent.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        read: Callable[[], dict[str, int]],
+        timings: Mapping[str, deque[float]] | None = None,
+    ) -> None:
         self._read = read
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._loop, name="metrics", daemon=True)
-        kinds = pb_utils.MetricFamily
+        self._timings = timings or {}
+        self._families: dict[str, Any] = {}
         try:
-            self._families = {
-                name: pb_utils.MetricFamily(
-                    name=f"triptych_{name}",
-                    description=_DESCRIPTIONS[name],
-                    kind=kinds.COUNTER if name.endswith("_total") else kinds.GAUGE,
-                )
-                for name in read()
-            }
-            self._metrics = {
-                n: f.Metric(labels={"model": model}) for n, f in self._families.items()
-            }
+            self._metrics = {name: self._metric(name, model) for name in (*read(), *self._timings)}
         except pb_utils.TritonModelException as error:  # As with --allow-metrics=false.
             _log.warning("%s publishes no metrics: %s", model, error)
-            self._families, self._metrics = {}, {}
+            self._metrics = {}
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._loop, name="metrics", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -55,11 +65,30 @@ class MetricsPublisher:
         self._metrics.clear()
         self._families.clear()
 
+    def _metric(self, key: str, model: str) -> Any:
+        (name, _, outcome), kinds = key.partition(":"), pb_utils.MetricFamily
+        kind = kinds.COUNTER if name.endswith("_total") else kinds.GAUGE
+        if name not in self._families:
+            self._families[name] = pb_utils.MetricFamily(
+                name=f"triptych_{name}",
+                description=_DESCRIPTIONS[name],
+                kind=kinds.HISTOGRAM if name in self._timings else kind,
+            )
+        labels = {"model": model} | ({"outcome": outcome} if outcome else {})
+        buckets = {"buckets": _SECONDS} if name in self._timings else {}
+        return self._families[name].Metric(labels=labels, **buckets)
+
     def _loop(self) -> None:
-        sent = dict.fromkeys(self._metrics, 0)
-        while not self._stop.wait(_INTERVAL_S):
-            values = self._read()
+        sent, last = dict.fromkeys(self._metrics, 0), False
+        while not last:
+            last, values = self._stop.wait(_INTERVAL_S), self._read()
             for name, metric in self._metrics.items():
-                if change := values[name] - sent[name]:
+                if (seen := self._timings.get(name)) is not None:
+                    for _ in range(len(seen)):
+                        metric.observe(seen.popleft())
+                    continue
+                # After a reload, the new stage shares each gauge with this one.
+                value = 0 if last and "_total" not in name else values[name]
+                if change := value - sent[name]:
                     metric.increment(change)
-                    sent[name] = values[name]
+                    sent[name] = value

@@ -5,7 +5,6 @@ Stages are imported when they are built, so that each process loads only the lib
 
 import json
 import os
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,12 +12,14 @@ from typing import Any, Protocol
 from triptych_backend.arrays import Tensors
 from triptych_backend.edge.bls import Caller
 from triptych_backend.edge.convert import make_error, make_response, read_request
+from triptych_backend.edge.ledger import Ledger
 from triptych_backend.edge.metrics import MetricsPublisher
 from triptych_backend.edge.reply import TritonReply
 from triptych_backend.stages.context import Context, Reply
+from triptych_backend.stages.inputs import byte_size
 from triptych_backend.stages.workers import as_request_error
 from triptych_contract import layout
-from triptych_contract.errors import Overloaded, RequestError
+from triptych_contract.errors import RequestError
 from triptych_contract.manifest import read_manifest
 from triptych_contract.settings import OVERRIDES_VARIABLE, Settings, parse_settings
 from triptych_contract.tensors import CANCEL_TICKET
@@ -88,43 +89,38 @@ class _AnswersAtOnce(_Model):
 
 
 class _AnswersLater(_Model):
-    """`execute` only checks and enqueues. Triton's queue limit cannot see that, so we keep ours."""
+    """`execute` only checks and enqueues."""
 
     def build(self, context: Context) -> QueueStage:
         raise NotImplementedError
 
     def start(self, context: Context) -> None:
         self.stage = self.build(context)
-        self.max_waiting = context.settings.max_waiting_requests
-        self.num_unfinished = 0
-        self.lock = threading.Lock()
+        self.ledger = Ledger(self.stage.capacity, context.settings)
         self.publisher = MetricsPublisher(
             context.manifest.name + self.role,
-            lambda: {"unfinished_requests": self.num_unfinished, **self.stage.metrics()},
+            lambda: self.ledger.metrics() | self.stage.metrics(),
+            getattr(self.stage, "timings", {}),
         )
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            self.count(+1)
-            reply = TritonReply(request.get_response_sender(), self.outputs, lambda: self.count(-1))
+            reply = TritonReply(request.get_response_sender(), self.outputs, self.ledger.leave)
+            self.ledger.enter(reply, request.timeout())
             try:
                 # A cancellation is answered at once, and is most needed when the queue is full.
-                full = self.num_unfinished > self.stage.capacity + self.max_waiting
-                if full and all(one.name() != CANCEL_TICKET.name for one in request.inputs()):
-                    raise Overloaded(
-                        f"the queue is full (max_waiting_requests is {self.max_waiting}); "
-                        "try again later"
-                    )
-                self.stage.submit(read_request(request, self.inputs), reply)
+                if queued := all(one.name() != CANCEL_TICKET.name for one in request.inputs()):
+                    self.ledger.check_count()
+                tensors = read_request(request, self.inputs)
+                if queued:
+                    self.ledger.hold(reply, sum(map(byte_size, tensors.values())))
+                self.stage.submit(tensors, reply)
             except Exception as error:
                 reply.fail(as_request_error(error))
 
-    def count(self, change: int) -> None:
-        with self.lock:
-            self.num_unfinished += change
-
     def finalize(self) -> None:
         self.stage.close()
+        self.ledger.close()
         self.publisher.close()
 
 

@@ -11,46 +11,64 @@ from triptych_backend.arrays import Tensors
 from triptych_backend.edge.convert import make_error, make_response
 from triptych_backend.edge.shared_memory import make_room
 from triptych_backend.stages.inputs import byte_size
-from triptych_contract.errors import RequestError
+from triptych_contract.errors import Overloaded, RequestError
 from triptych_contract.tensors import TensorSpec
 
 _log = logging.getLogger(__name__)
 
 
 class TritonReply:
-    """Keeps the response sender alone: holding the request would hold its shared memory."""
+    """Keeps the response sender alone: holding the request would hold its shared memory.
+
+    `on_end` gets the outcome once the stage has let go of the request, which after a timeout is
+    later than the caller's answer.
+    """
 
     def __init__(
-        self, sender: Any, outputs: Mapping[str, TensorSpec], on_end: Callable[[], None]
+        self,
+        sender: Any,
+        outputs: Mapping[str, TensorSpec],
+        on_end: Callable[["TritonReply", str], None],
     ) -> None:
         self._sender = sender
         self._outputs = outputs
         self._on_end = on_end
         self._lock = threading.Lock()
+        self._expired = False
 
     def send(self, outputs: Tensors, final: bool = True) -> None:
         response = make_response(outputs, self._outputs)
         make_room(sum(map(byte_size, outputs.values())))
-        self._send(response, final)
+        if final:
+            self._end(response, "ok")
+            return
+        with self._lock:
+            if self._sender is not None:
+                self._sender.send(response)
 
     def fail(self, error: RequestError) -> None:
         try:
-            self._send(make_error(error), final=True)
+            self._end(make_error(error), error.word)
         except Exception:
-            _log.exception("an error could not be sent: %s", error)
+            _log.exception("an error could not be sent")
+
+    def expire(self) -> None:
+        """From now on it reads as cancelled, which stops its work."""
+        with self._lock:
+            sender, self._sender = self._sender, None
+            self._expired |= sender is not None
+        if sender is not None:
+            error = make_error(Overloaded("the request's timeout ran out"))
+            sender.send(error, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
     def cancelled(self) -> bool:
         # Triton frees what `is_cancelled` reads once the final response has gone.
         with self._lock:
             return self._sender is None or bool(self._sender.is_cancelled())
 
-    def _send(self, response: Any, final: bool) -> None:
+    def _end(self, response: Any, outcome: str) -> None:
         with self._lock:
-            if (sender := self._sender) is None:
-                return
-            if not final:
-                sender.send(response)
-                return
-            self._sender = None
-        self._on_end()
-        sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            sender, self._sender = self._sender, None
+        self._on_end(self, "timeout" if self._expired else outcome)
+        if sender is not None:
+            sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

@@ -25,6 +25,7 @@ class Engine:
         self.scheduler: Scheduler[Job[Any]] = Scheduler(settings, whole_prompts)
         self.num_steps = 0
         self.num_rows = 0
+        self.num_sequences = 0
 
     @property
     def busy(self) -> bool:
@@ -63,6 +64,7 @@ class Engine:
 
     def _record(self, entry: JobEntry, count: int, outputs: list[SegmentOutput]) -> None:
         entry.num_cached += count
+        self.num_sequences += len(outputs)
         self.num_rows += count * len(outputs)
         for output in outputs:
             if not output.finite:

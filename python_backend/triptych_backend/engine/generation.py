@@ -1,5 +1,6 @@
 """A job that writes text."""
 
+import time
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ class GenerationOptions:
 
 @dataclass(slots=True)
 class Piece:
-    """What is new since the last piece. `num_output_tokens` alone counts from the start.
+    """What is new since the last piece. `num_output_tokens` and `first_token_at` are the whole's.
 
     `text` is filled only for a request with stop strings, whose text decides when it ends. Others
     are decoded as they are sent, several tokens at a time and while the device works.
@@ -44,6 +45,7 @@ class Piece:
     prompt_scores: list[TokenScore] = field(default_factory=list)
     num_output_tokens: int = 0
     finish_reason: str = ""
+    first_token_at: float = 0.0
 
     @staticmethod
     def join(pieces: Sequence["Piece"]) -> "Piece":
@@ -54,6 +56,7 @@ class Piece:
             [one for piece in pieces for one in piece.prompt_scores],
             pieces[-1].num_output_tokens,
             pieces[-1].finish_reason,
+            pieces[-1].first_token_at,
         )
 
 
@@ -82,13 +85,17 @@ class Writer:
         return self._sampler.next_pick(rule.banned(self._history, banned) if rule else banned)
 
     def take(self) -> Piece:
-        piece, self.piece = self.piece, Piece(num_output_tokens=self.piece.num_output_tokens)
+        piece = self.piece
+        self.piece = Piece(
+            num_output_tokens=piece.num_output_tokens, first_token_at=piece.first_token_at
+        )
         return piece
 
     def write(self, token: int, logits: Floats | None) -> None:
         """`logits` ends with the row that the token was chosen from."""
         options, piece = self._options, self.piece
         piece.num_output_tokens += 1
+        piece.first_token_at = piece.first_token_at or time.monotonic()
         self._sampler.record(token)
         piece.token_ids.append(token)
         if options.no_repeat:

@@ -25,6 +25,16 @@ _BASE64 = re.compile(rb"[A-Za-z0-9+/_=\s-]+")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
+def check_size(data: bytes, max_bytes: int, name: str = "image") -> None:
+    """Without copying it. Base64 is judged by its digits, less the most that a header can have."""
+    size = len(data)
+    if size > max_bytes and (data[:5].lower() == b"data:" or _BASE64.fullmatch(data[:4096])):
+        size = (size - sum(data.count(space) for space in b" \t\r\n") - 256) * 3 // 4
+    if size > max_bytes:
+        about = "" if size == len(data) else "over "
+        raise InvalidRequest(f"{name} has {about}{size} bytes; max_image_bytes is {max_bytes}")
+
+
 def file_bytes(data: bytes, max_bytes: int, name: str = "image") -> bytes:
     """The image file in `data`, which holds the file itself, its base64, or a `data:` URL."""
     if data[:5].lower() == b"data:":

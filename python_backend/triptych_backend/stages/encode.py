@@ -14,7 +14,7 @@ from triptych_backend.stages.cancellation import CancellationRelay
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.encode_options import read_task
 from triptych_backend.stages.encode_request import EncodeReader, encode_outputs
-from triptych_backend.stages.inputs import Inputs, strings
+from triptych_backend.stages.inputs import Inputs, byte_size, strings
 from triptych_backend.stages.items import Item, Picture, pieces
 from triptych_backend.stages.pooling import write_options
 from triptych_backend.stages.prompts import preprocess_inputs
@@ -22,28 +22,37 @@ from triptych_backend.stages.workers import Workers, stop_if_cancelled
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest
 
-_WORKERS = 32
+# Each kind has workers of its own, so that slow requests never hold up quick ones. A bulk request
+# has one piece with the language model at a time, so few of them leave room for everything else.
+_WORKERS = {"text": 32, "image": 16, "bulk": 2}
+_BULK_ITEMS, _BULK_TEXT_BYTES = 32, 128 * 1024
 
 
 class EncodeStage:
-    capacity = _WORKERS
+    capacity = _WORKERS["text"]
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._tiling = context.manifest.tiling
         self._reader = EncodeReader(context)
-        self._workers = Workers(_WORKERS)
+        self._workers = {kind: Workers(count) for kind, count in _WORKERS.items()}
         self._relay = CancellationRelay(context)
 
     def submit(self, request: Tensors, reply: Reply) -> None:
         inputs = Inputs(request, self._context.settings)
-        self._workers.submit(reply, lambda: reply.send(self._answer(inputs, reply)))
+        texts = [request[name] for name in ("text_input", "text_pair") if name in request]
+        kind = "image" if "image" in request or "pixel_values" in request else "text"
+        many = sum(one.size for one in texts) > _BULK_ITEMS
+        if kind == "text" and (many or sum(map(byte_size, texts)) > _BULK_TEXT_BYTES):
+            kind = "bulk"
+        self._workers[kind].submit(reply, lambda: reply.send(self._answer(inputs, reply)))
 
     def metrics(self) -> dict[str, int]:
         return {}
 
     def close(self) -> None:
-        self._workers.close()
+        for workers in self._workers.values():
+            workers.close()
         self._relay.close()
 
     def _answer(self, inputs: Inputs, reply: Reply) -> Tensors:

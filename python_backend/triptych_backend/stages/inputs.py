@@ -4,6 +4,7 @@ Triton has already held each tensor to its declared type and shape.
 """
 
 import math
+import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ class Inputs:
     def __init__(self, tensors: Tensors, settings: Settings) -> None:
         self.tensors = tensors
         self.settings = settings
+        self.arrived_at = time.monotonic()
         self.num_bytes = size = sum(map(byte_size, tensors.values()))
         if size > settings.max_request_bytes:
             raise InvalidRequest(

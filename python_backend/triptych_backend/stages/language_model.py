@@ -1,5 +1,7 @@
 """`NAME`: generation when called directly, pooled hidden states when it is an ensemble's step."""
 
+from functools import partial
+
 import numpy as np
 
 from triptych_backend.arrays import Tensors
@@ -20,6 +22,7 @@ from triptych_backend.stages.pooling import read_options
 from triptych_backend.stages.prompts import Prompts, preprocess_inputs
 from triptych_backend.stages.responses import HiddenStateOutbox, ItemListener, TextOutbox
 from triptych_backend.stages.sender import Sender
+from triptych_backend.stages.tally import Tally
 from triptych_backend.stages.watched import Watcher
 from triptych_backend.stages.workers import Workers
 from triptych_contract import layout, tensors
@@ -44,6 +47,8 @@ class LanguageModelStage:
         self._engine = Engine(decoder, context.settings, context.manifest.language.reads_source)
         self._engine_thread = EngineThread(self._engine)
         self._sender = Sender()
+        self._tally = Tally()
+        self.timings = self._tally.timings
         self._cancelled = CancelledTickets()
         self._readers = Workers(2)
         self._image_workers = Workers(2 * layout.MAX_BATCH_IMAGES)
@@ -73,6 +78,9 @@ class LanguageModelStage:
         return {
             "steps_total": self._engine.num_steps,
             "rows_total": self._engine.num_rows,
+            "stepped_sequences_total": self._engine.num_sequences,
+            "cache_tokens": scheduler.settings.cache_tokens,
+            **self._tally.counts,
             "running_sequences": len(scheduler.running),
             "waiting_sequences": len(scheduler.waiting),
             "reserved_cache_tokens": scheduler.num_reserved,
@@ -87,7 +95,7 @@ class LanguageModelStage:
             self._watcher.close()
 
     def _generate(self, inputs: Inputs, reply: Reply) -> None:
-        language = self._context.manifest.language
+        language, arrived_at = self._context.manifest.language, inputs.arrived_at
         if "messages" in inputs:
             inputs = self._chat.as_prompt(inputs)
         item, options = read_generation(inputs, self._prompts, language)
@@ -99,7 +107,8 @@ class LanguageModelStage:
                 page = Picture(len(rows), rows=rows)
                 item, options = read_generation(inputs, self._prompts, language, [page])
         prompt = self._prompts.prompt(item.ids, rows, language.decoder_start_id)
-        outbox = TextOutbox(reply, self._sender, prompt, options, self._tokenizer)
+        note = partial(self._tally.add, num_prompt=len(prompt), arrived_at=arrived_at)
+        outbox = TextOutbox(reply, self._sender, prompt, options, self._tokenizer, note)
         job = BeamJob if options.num_beams > 1 else GenerationJob
         self._engine_thread.submit([job(prompt, options, self._tokenizer, outbox)])
 

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.engine.job import Prompt
+from triptych_backend.media.images import check_size
 from triptych_backend.stages.context import Context
 from triptych_backend.stages.inputs import Inputs, item_name, strings
 from triptych_backend.stages.items import NO_SPAN, Item, Picture
@@ -21,6 +22,7 @@ from triptych_contract.errors import InvalidRequest, TriptychError, quote
 
 TEXT_INPUTS = ("text_input", "input_ids")
 IMAGE_INPUTS = ("image", "pixel_values", "image_embeds")
+_CHARS_PER_ROW = 32  # Several times what any ordinary text has.
 
 
 def preprocess_inputs(pictures: Sequence[Picture], first_item: int | None) -> Tensors:
@@ -70,7 +72,9 @@ class Prompts:
         if given == "image_embeds":
             rows = inputs.floats(given, (-1, self._manifest.language.width))
             return [Picture(len(rows), rows=rows)]
-        return [Picture(vision.rows_per_image, file) for file in inputs.items("image", "max_items")]
+        for index, file in enumerate(files := inputs.items("image", "max_items")):
+            check_size(file, inputs.settings.max_image_bytes, item_name("image", index, len(files)))
+        return [Picture(vision.rows_per_image, file) for file in files]
 
     def items(
         self,
@@ -115,6 +119,8 @@ class Prompts:
                     ids = list(dropwhile(lambda token: token == self._placeholder_id, ids))
                 item = self._from_ids(ids)
             else:
+                if "truncate" not in inputs:
+                    self._refuse_hopeless(name, parts)
                 item = self._tokenize(name, prefix, *parts)
             yield self._finish(item, pictures[first] if pictures else None, keep, side)
 
@@ -150,6 +156,18 @@ class Prompts:
             )
         checked: list[int] = array.tolist()
         return checked
+
+    def _refuse_hopeless(self, name: str, texts: Sequence[str]) -> None:
+        """From their first part alone, since tokenising a megabyte takes a second."""
+        enough = _CHARS_PER_ROW * self.max_rows
+        for text in texts:
+            if len(text) > 4 * enough:
+                (start,) = self._tokenizer.encode_batch_fast([text[:enough]])
+                if len(start) > 2 * self.max_rows:
+                    raise InvalidRequest(
+                        f"{name} makes over {2 * self.max_rows} tokens, which exceeds "
+                        f"{self.limit_text}; shorten it, or set truncate to -1"
+                    )
 
     def _from_ids(self, ids: list[int]) -> Item:
         """Special tokens at the ends are kept as a tokenizer would keep them."""

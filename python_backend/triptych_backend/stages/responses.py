@@ -26,8 +26,10 @@ class TextOutbox(Outbox[Piece]):
         prompt: Prompt,
         options: GenerationOptions,
         tokenizer: Tokenizer,
+        on_piece: Callable[[Piece], None] = lambda _: None,
     ) -> None:
         super().__init__(reply, sender)
+        self._on_piece = on_piece
         self._prompt = prompt
         self._options = options
         self._tokenizer = tokenizer
@@ -35,7 +37,7 @@ class TextOutbox(Outbox[Piece]):
         self._first = True
 
     def render(self, results: list[Piece]) -> tuple[Tensors, bool]:
-        piece = Piece.join(results)
+        self._on_piece(piece := Piece.join(results))
         if not self._options.stop_words:
             ids = piece.token_ids[:-1] if piece.finish_reason == "stop" else piece.token_ids
             piece.text = self._detokenizer.add(*ids)

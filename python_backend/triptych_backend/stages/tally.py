@@ -1,0 +1,30 @@
+"""The counts and times of the answers that a language model has sent."""
+
+import time
+from collections import deque
+
+from triptych_backend.engine.generation import Piece
+
+# Of times that have not been published. With metrics off, nothing takes them.
+_MOST_WAITING = 10_000
+
+
+class Tally:
+    """Written by the sender's thread alone."""
+
+    def __init__(self) -> None:
+        self.counts = {"prompt_tokens_total": 0, "generated_tokens_total": 0}
+        names = "first_token_seconds", "per_token_seconds"
+        self.timings: dict[str, deque[float]] = {n: deque(maxlen=_MOST_WAITING) for n in names}
+
+    def add(self, piece: Piece, num_prompt: int, arrived_at: float) -> None:
+        self.counts["generated_tokens_total"] += len(piece.token_ids)
+        if not piece.finish_reason:
+            return
+        self.counts["prompt_tokens_total"] += num_prompt
+        if piece.num_output_tokens:
+            self.timings["first_token_seconds"].append(piece.first_token_at - arrived_at)
+        if (later := piece.num_output_tokens - 1) > 0:
+            self.timings["per_token_seconds"].append(
+                (time.monotonic() - piece.first_token_at) / later
+            )
