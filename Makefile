@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-WORKERS ?= --numprocesses 2 --dist loadgroup
 EXPORTED := model_repository/starter.manifest.json
 
 # A file name reaches the recipe through the environment, so neither make nor the shell reads it.
@@ -15,10 +14,10 @@ demo: $(EXPORTED)
 	@$(BIN)/triptych demo --repository model_repository $${DEMO_IMAGE:+--image "$$DEMO_IMAGE"}
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(WORKERS)
+	$(BIN)/python -m pytest
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest $(WORKERS) -m slow
+	$(BIN)/python -m pytest -m slow
 
 soak: $(INSTALLED)
 	$(BIN)/python -m pytest -m soak -rP

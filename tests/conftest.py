@@ -19,14 +19,6 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """For two workers. The folders that need the real weights' exports share one."""
-    for item in items:
-        real = item.path.parent.name in ("export", "server", "formats")
-        item.add_marker(pytest.mark.xdist_group("real" if real else "tiny"))
-
-
 @pytest.fixture(scope="session")
 def root():
     return Path(__file__).parents[1]
