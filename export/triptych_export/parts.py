@@ -21,7 +21,8 @@ from triptych_export.gate.texts import Sample, after_image, as_sample, token_win
 from triptych_export.graph_specs import bridge_graphs, language_graphs, matching_graphs, tower_graph
 from triptych_export.graphs.calibration import ChannelSizes, blend, calibrate
 from triptych_export.graphs.description import GraphSpec, Precision
-from triptych_export.graphs.int8 import Int8
+from triptych_export.graphs.int8 import WHOLE_ROWS, Int8
+from triptych_export.graphs.kernels import is_faster
 from triptych_export.progress import say
 from triptych_export.samples.drawings import calibration_pictures
 from triptych_export.sources import Source
@@ -31,7 +32,7 @@ from triptych_export.weights import Network
 # A precision for each of a part's graphs, in their order.
 Recipe = tuple[Precision, ...]
 _FP32 = Precision()
-# Below this, int8 by rows passes the gate on some texts and fails on others, as it does for GPT-2.
+# Below this, unmixed rows pass the gate on some texts and fail on others, as they do for GPT-2.
 _LEAST_WEIGHTS_FOR_ROWS = 500_000_000
 
 
@@ -110,8 +111,9 @@ class LanguagePart(OwnNetworks):
             ladder = Int8(sizes[0], 128), Int8(sizes[0], 32), Int8(sizes[0], 32, wide=others)
             return [(Precision("fp32", one),) for one in ladder]
         networks = self._source.language_model.networks
+        mixed = on_cpu and is_faster(self._spec.width, WHOLE_ROWS, 128)
         ladders = [
-            _int8_ladder(network, some, _is_large(self._network))
+            _int8_ladder(network, some, _is_large(self._network), mixed)
             for network, some in zip(networks, sizes, strict=True)
         ]
         return list(zip(*ladders, strict=False))
@@ -159,7 +161,9 @@ def _is_large(network: Network[Any]) -> bool:
     return sum(map(Tensor.numel, network.module.parameters())) >= _LEAST_WEIGHTS_FOR_ROWS
 
 
-def _int8_ladder(network: Network[Any], sizes: ChannelSizes, large: bool) -> list[Precision]:
+def _int8_ladder(
+    network: Network[Any], sizes: ChannelSizes, large: bool, mixed: bool
+) -> list[Precision]:
     """Rounding does the most harm in the first block, and then in the last.
 
     Without `sizes` it is for TensorRT, which rounds weights alone.
@@ -171,6 +175,7 @@ def _int8_ladder(network: Network[Any], sizes: ChannelSizes, large: bool) -> lis
         return [Precision("fp16", Int8({}, None, wide=wide)) for wide in wides]
     recipes = [
         *[Int8(sizes, 128, by_rows=("blocks",), grouped=early_blocks(network))] * large,
+        *[Int8(sizes, 128, by_rows=("blocks", "head"), mixed=True)] * mixed,
         Int8(sizes, 128),
         Int8(sizes, 128, fine=(first, last)),
         Int8(sizes, 32, wide=(first,)),
@@ -197,6 +202,8 @@ class _WithTower(OwnNetworks):
             if _is_large(self._tower.network):
                 early = early_blocks(self._tower.network)
                 yield Precision("fp32", Int8(sizes, 128, wide=early, by_rows=("blocks",))), *exact
+            if is_faster(self._tower.network.module.patches.positions.shape[2], WHOLE_ROWS, 128):
+                yield Precision("fp32", Int8(sizes, 128, by_rows=("blocks",), mixed=True)), *exact
             for block in (128, 32):
                 yield Precision("fp32", Int8(sizes, block)), *exact
             return

@@ -8,13 +8,13 @@ from triptych_backend.engine.encoding import padded
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest
 from triptych_export import samples, targets
-from triptych_export.encoders.kernels import int8_is_faster
 from triptych_export.encoders.rewriting import TracedGraph
 from triptych_export.encoders.source import Encoder
 from triptych_export.encoders.tracing import trace_encoder
 from triptych_export.graphs.calibration import ChannelSizes
 from triptych_export.graphs.description import Precision
-from triptych_export.graphs.int8 import Int8
+from triptych_export.graphs.int8 import WHOLE_ROWS, Int8
+from triptych_export.graphs.kernels import is_faster
 from triptych_export.parts import Recipe
 from triptych_export.progress import say
 
@@ -41,10 +41,11 @@ class EncoderPart:
         elif self._manifest.runtime == "tensorrt":
             yield (Precision("fp16", Int8({}, None)),)
         else:
+            width = self._encoder.language.width
+            if is_faster(width, WHOLE_ROWS, 128) and is_faster(width, WHOLE_ROWS, None):
+                yield (Precision("fp32", Int8(self._sizes, 128, by_rows=("*",), mixed=True)),)
             for block in (128, 32):
-                if self._insist or int8_is_faster(
-                    self._encoder.language.width, block, self._scratch
-                ):
+                if self._insist or is_faster(width, block, None):
                     yield (Precision("fp32", Int8(self._sizes, block)),)
                 else:
                     say(f"Skipping int8 in groups of {block}, which is no faster than fp32 here")

@@ -15,9 +15,10 @@ from triptych_backend.runtime.onnx_graph import open_session
 from triptych_backend.runtime.protocol import TokenBatch
 from triptych_contract.errors import TriptychError
 from triptych_export.graphs import cpu, tensorrt
+from triptych_export.graphs.by_rows import MICROSOFT, RowProducts
 from triptych_export.graphs.calibration import ChannelSizes
 from triptych_export.graphs.description import Precision
-from triptych_export.graphs.int8 import balance
+from triptych_export.graphs.int8 import WHOLE_ROWS, balance
 from triptych_export.graphs.writer import ONNX_TYPES, GraphWriter
 from triptych_export.progress import track
 from triptych_models.saved import PRECISIONS
@@ -68,7 +69,7 @@ class TracedGraph:
             )
         opsets = {one.domain: one.version for one in self._model.opset_import}
         if precision.int8 and precision.int8.block:
-            opsets[cpu.MICROSOFT] = 1
+            opsets[MICROSOFT] = 1
         kept = [node for node in graph.node if node.output[0] not in products]
         # A subgraph may read any weight by name.
         nested = any(attribute.HasField("g") for node in kept for attribute in node.attribute)
@@ -99,6 +100,13 @@ class TracedGraph:
             x = writer.node("Mul", x, writer.weight(f"{name}.balance", 1 / factors))
             block = int8.block_for(name, weight.shape[1])
             assert block
+            if block == WHOLE_ROWS:
+                y = RowProducts(writer, int8.mixed)(name, x, weight * factors)
+                return (
+                    y
+                    if bias is None
+                    else writer.node("Add", y, writer.weight(f"{name}.bias", bias))
+                )
             return cpu.int8_product(writer, name, x, weight * factors, bias, block)
         dtype = PRECISIONS[precision.floats].products
         matrix = tensorrt.matrix(writer, name, weight, dtype, bool(int8))

@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor, fx
 
+from triptych_export.graphs.by_rows import MICROSOFT, RowProducts
 from triptych_export.graphs.description import GraphSpec, Precision
-from triptych_export.graphs.int8 import SMALLEST_BLOCK, WHOLE_ROWS, quantise, quantise_rows
+from triptych_export.graphs.int8 import SMALLEST_BLOCK, WHOLE_ROWS, quantise
 from triptych_export.graphs.lowering import Lowering
 from triptych_export.graphs.writer import GraphWriter
 from triptych_models import ops
 from triptych_models.experts import Experts
 
-MICROSOFT = "com.microsoft"
 _PARTS = 16
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level for integer arithmetic.
 _PLAIN_SWIGLU: dict[str, Any] = {
@@ -53,13 +53,15 @@ class CpuLowering(Lowering):
         super().__init__(spec, writer, precision)
         self.qkv_by_layer: dict[int, str] = {}
         self.rules[Experts] = self.experts
-        self.rounded: dict[str, list[str]] = {}
+        self.by_rows = RowProducts(writer, bool(self.int8 and self.int8.mixed))
 
     def product(
         self, node: fx.Node, x: str, weight: Tensor, bias: Tensor | None, block: int | None
     ) -> str:
         if block == WHOLE_ROWS:
-            product = self.product_by_rows(node, x, weight)
+            before = node.all_input_nodes[0]
+            lopsided = before.op == "call_module" and isinstance(self.leaf(before), ops.Activation)
+            product = self.by_rows(str(node.target), x, weight, lopsided)
         elif block:
             return int8_product(self.writer, str(node.target), x, weight, bias, block)
         elif self.precision.in_parts:
@@ -69,35 +71,6 @@ class CpuLowering(Lowering):
         if bias is None:
             return product
         return self.writer.node("Add", product, self.put(node, "bias", bias))
-
-    def product_by_rows(self, node: fx.Node, x: str, weight: Tensor) -> str:
-        """The kernel has one scale for all rows, so each is first brought to the same size."""
-        add, step = self.writer.node, self.writer.scalar(1 / 127)
-        middle = self.writer.inline(np.array(128, np.uint8))
-        if x not in self.rounded:
-            before = node.all_input_nodes[0]
-            lopsided = before.op == "call_module" and isinstance(self.leaf(before), ops.Activation)
-            unit, *ranges = self.unit_rows(x, lopsided)
-            self.rounded[x] = [add("QuantizeLinear", unit, step, middle), *ranges]
-        rows, sizes, *centres = self.rounded[x]
-        codes, scales = quantise_rows(weight)
-        stored = self.put(node, "codes", codes), step, self.put(node, "scales", scales)
-        product = add("MatMulIntegerToFloat", rows, *stored, middle, domain=MICROSOFT)
-        product = add("Mul", product, sizes)
-        if not centres:
-            return product
-        sums = self.put(node, "sums", codes.sum(0) * scales)
-        return add("Add", product, add("Mul", *centres, sums))
-
-    def unit_rows(self, x: str, centred: bool) -> list[str]:
-        """x's rows within -1 and 1; what each was divided by; if `centred`, what it lost before."""
-        add, scalar, axis = self.writer.node, self.writer.scalar, self.writer.constant(-1)
-        least, most, centres = add("ReduceMin", x, axis), add("ReduceMax", x, axis), []
-        if centred:
-            centres = [add("Mul", add("Add", least, most), scalar(0.5))]
-            x, least, most = (add("Sub", one, *centres) for one in (x, least, most))
-        sizes = add("Max", most, add("Neg", least), scalar(1e-20))
-        return [add("Mul", x, add("Reciprocal", sizes)), sizes, *centres]
 
     def product_in_parts(self, node: fx.Node, x: str, weight: Tensor) -> str:
         add, constant = self.writer.node, self.writer.constant

@@ -1,5 +1,6 @@
 """The arithmetic of int8 weights."""
 
+import math
 from dataclasses import dataclass
 from fnmatch import fnmatch
 
@@ -12,6 +13,7 @@ from triptych_export.graphs.calibration import ChannelSizes
 SMALLEST_BLOCK = 16
 # In place of a block's size: one scale for each output's weights, and one for each row.
 WHOLE_ROWS = -1
+_MIXED_CHANNELS = 64
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,14 @@ class Int8:
     # Modules that get `WHOLE_ROWS`, which rounds more and is over twice as fast on many rows.
     by_rows: tuple[str, ...] = ()
     grouped: tuple[str, ...] = ()  # Those among them that do not.
+    mixed: bool = False  # Whether channels go through `mix` before they are rounded by rows.
 
     def label(self, floats: str) -> str:
         parts = [f"int8 in groups of {self.block}" if self.block else f"int8 weights in {floats}"]
         if self.by_rows:
+            kind = "mixed rows" if self.mixed else "rows"
             others = f" but {', '.join(self.grouped)}" if self.grouped else ""
-            parts.append(f"by rows in {', '.join(self.by_rows)}{others}")
+            parts.append(f"by {kind} in {', '.join(self.by_rows)}{others}")
         if self.fine:
             parts.append(f"of {SMALLEST_BLOCK} in {', '.join(self.fine)}")
         if self.wide:
@@ -72,6 +76,27 @@ def balance(size: Tensor, weight: Tensor) -> Tensor:
         x + x.median() + 1e-20 for x in (size.square(), weight.square().mean(0))
     )
     return activations**0.25 / weights**0.25
+
+
+def mixer(channels: int) -> Tensor:
+    """An orthogonal matrix whose entries are all of one size: Hadamard's, with fixed random signs.
+
+    Without the signs, what all channels share would pile up in the first.
+    """
+    size, matrix = math.gcd(channels, _MIXED_CHANNELS), torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return (matrix * signs).div(math.sqrt(size))
+
+
+def mix(x: Tensor) -> Tensor:
+    """Spreads each large value over its neighbours, so that it no longer sets the row's scale.
+
+    A product is unchanged when both its sides are mixed.
+    """
+    matrix = mixer(x.shape[-1])
+    return (x.unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2)
 
 
 def quantise(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from triptych_contract.errors import TriptychError
 from triptych_export.graphs import plane_rules, rotary_rules
 from triptych_export.graphs.calibration import MEAN
 from triptych_export.graphs.description import GraphSpec, Precision
-from triptych_export.graphs.int8 import WHOLE_ROWS, balance, quantise_rows
+from triptych_export.graphs.int8 import WHOLE_ROWS, balance, mix, quantise_rows
 from triptych_export.graphs.tracing import trace
 from triptych_export.graphs.writer import GraphWriter
 from triptych_export.progress import track
@@ -184,8 +184,9 @@ class Lowering(ABC):
             mean = self.sizes[f"{node.target}{MEAN}"] / factors
             missing = weight @ mean
             if not centred:
-                codes, scales = quantise_rows(weight)
-                missing -= mean @ codes.float() * scales
+                seen = mix if self.int8 and self.int8.mixed else torch.clone
+                codes, scales = quantise_rows(seen(weight))
+                missing -= seen(mean) @ codes.float() * scales
             bias = missing if bias is None else bias + missing
         return self.product(node, x, weight, bias, block)
 
