@@ -8,7 +8,7 @@ export DEMO_IMAGE := $(value IMAGE)
 unexport IMAGE
 export BANKING77 ?= $(wildcard $(or $(TRIPTYCH_TEST_DATA),../shared/data)/text/banking77_test.csv)
 
-.PHONY: demo test test-slow soak test-install test-gpu test-models install tensorrt export engines engines-large serve check bench bench-full perf
+.PHONY: demo test test-slow test-long soak test-install test-gpu test-models install tensorrt export engines engines-large serve check bench bench-full perf
 
 demo: $(EXPORTED)
 	@$(BIN)/triptych demo --repository model_repository $${DEMO_IMAGE:+--image "$$DEMO_IMAGE"}
@@ -18,6 +18,9 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow
+
+test-long: $(INSTALLED)
+	$(BIN)/python -m pytest -m long -rP
 
 soak: $(INSTALLED)
 	$(BIN)/python -m pytest -m soak -rP
@@ -57,7 +60,7 @@ check: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: tensorrt
-	$(BIN)/triptych bench $${BANKING77:+--texts "$$BANKING77"}
+	$(BIN)/triptych bench --out bench.json $${BANKING77:+--texts "$$BANKING77"}
 
 perf: $(EXPORTED)
 	$(BIN)/triptych perf model_repository
@@ -69,6 +72,7 @@ bench-full: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --no-deps kserve  # For its schema alone.
 	touch $@
 
 $(EXPORTED): $(wildcard python_backend/triptych_contract/*.py) | $(INSTALLED)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from triptych.commands import building, calling, looking, ranking, reading, serving
+from triptych.commands import building, calling, looking, ranking, reading, serving, timing
 from triptych_contract.errors import TriptychError
 
 _EXTRAS = {"uvicorn": "'./clients[api]'", "matplotlib": "'.[perf]'"}
@@ -30,11 +30,12 @@ for command in (
     reading.ocr,
     looking.models,
     looking.doctor,
+    serving.rank,
     serving.reload,
     serving.api,
     serving.demo,
-    serving.bench,
-    serving.perf,
+    timing.bench,
+    timing.perf,
 ):
     app.command()(command)
 

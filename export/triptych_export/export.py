@@ -15,6 +15,7 @@ from triptych_contract.manifest import (
     default_name,
     write_manifest,
 )
+from triptych_contract.placement import check_ranks
 from triptych_contract.render import render
 from triptych_contract.settings import Settings
 from triptych_export import targets
@@ -37,6 +38,7 @@ from triptych_export.sources import (
     open_any_source,
 )
 from triptych_export.staging import naming_a_full_disk, staged
+from triptych_models.splitting import check_sizes
 
 Check = Callable[[Path, Manifest], list[Measurement]]
 
@@ -79,7 +81,9 @@ class ExportOptions:
 def export(source_name: str, repository: Path, options: ExportOptions) -> Manifest:
     options.check()
     name = check_name(default_name(source_name) if options.name is None else options.name)
-    *preferred, last = targets.candidates(options.runtime, options.precision)
+    splits = Settings().changed(options.settings).ranks > 1
+    runtime = "torch" if splits and options.runtime == "auto" else options.runtime
+    *preferred, last = targets.candidates(runtime, options.precision)
     source = open_any_source(source_name, trust_remote_code=options.trust_remote_code)
     if isinstance(source, MatchingSource) and (
         options.head or options.matryoshka or options.pooling == "step"
@@ -105,8 +109,8 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
 
 
 def _with_room(one: Measurement) -> Measurement:
-    """The coarsest vision recipe must leave some of the limit to the language model after it."""
-    return replace(one, limit=0.75 * one.limit) if one.name.endswith(RELATIVE_ERROR) else one
+    """The coarsest recipes must leave some of a limit to other inputs, and to later stages."""
+    return replace(one, limit=0.75 * one.limit) if one.bound == "at most" else one
 
 
 class _Job:
@@ -153,6 +157,12 @@ class _Job:
         manifest = replace(
             manifest, settings=targets.settings_for(manifest, self._options.settings)
         )
+        check_ranks(manifest, settings := Settings().changed(manifest.settings))
+        if settings.ranks > 1:
+            spec = manifest.language
+            check_sizes(
+                spec.heads, spec.layers, settings.tensor_parallel, settings.pipeline_parallel
+            )
         files = render(manifest)
         models = {path.partition("/")[0] for path in files}
         with (
@@ -197,9 +207,8 @@ class _Job:
             if self._options.random_weights:
                 found = [one for one in found if one.name.endswith(RELATIVE_ERROR)]
             judged = found
-            if "language_model" not in part.names and any(
-                p.int8 and p.int8.by_rows for p in recipe
-            ):
+            last = "language_model" in part.names
+            if any(p.int8 and p.int8.by_rows and (p.int8.mixed or not last) for p in recipe):
                 judged = [_with_room(one) for one in found]
             failures = "; ".join(
                 f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"

@@ -5,6 +5,8 @@ from pathlib import Path
 from triptych_contract import layout
 from triptych_contract.layout import Ensemble, Stage
 from triptych_contract.manifest import Manifest, check_name
+from triptych_contract.placement import instances
+from triptych_contract.settings import Settings
 from triptych_contract.tasks import every_task
 from triptych_contract.tensors import TensorSpec
 
@@ -22,8 +24,10 @@ def belongs_to(model_folder: Path, name: str) -> bool:
 def render(manifest: Manifest) -> dict[str, str]:
     """Path in the repository -> text."""
     name, files = manifest.name, {}
+    settings = Settings().changed(manifest.settings)
     for stage in layout.stages(manifest).values():
-        files[f"{name}{stage.role}/config.pbtxt"] = _stage_config(name, stage)
+        count = instances(settings, stage.role)
+        files[f"{name}{stage.role}/config.pbtxt"] = _stage_config(name, stage, count)
         if stage.role == layout.ENCODE:  # For clients to read.
             files[f"{name}{stage.role}/config.pbtxt"] += _parameter(
                 "tasks", " ".join(every_task(manifest))
@@ -51,7 +55,7 @@ def _tensors(kind: str, specs: list[TensorSpec], optional: bool, batched: bool) 
     return [f"{kind} [", ",\n".join(rows), "]"]
 
 
-def _stage_config(name: str, stage: Stage) -> str:
+def _stage_config(name: str, stage: Stage, count: int) -> str:
     lines = [
         _signature(name),
         f'name: "{name}{stage.role}"',
@@ -61,7 +65,7 @@ def _stage_config(name: str, stage: Stage) -> str:
         *["model_transaction_policy { decoupled: true }"] * stage.decoupled,
         *_tensors("input", stage.inputs, stage.optional_inputs, stage.batched),
         *_tensors("output", stage.outputs, False, stage.batched),
-        "instance_group [{ kind: KIND_CPU count: 1 }]",
+        f"instance_group [{{ kind: KIND_CPU count: {count} }}]",
         _parameter("export", name),
     ]
     return "\n".join(lines)

@@ -10,6 +10,7 @@ from triptych_contract.errors import TriptychError, quote
 # `serve` hands its overrides to the stages in this variable, as KEY=VALUE words.
 OVERRIDES_VARIABLE = "TRIPTYCH_SET"
 _MIB = 2**20
+_MOST_COPIES = 64
 
 
 def _setting(default: int, least: int = 1, most: int = 2**31 - 1) -> int:
@@ -38,8 +39,30 @@ class Settings:
     context_tokens: int = _setting(0, least=0)
     max_encoder_tokens: int = _setting(8192)
     image_cache_bytes: int = _setting(256 * _MIB, least=0, most=2**40)
+    prefix_cache_bytes: int = _setting(128 * _MIB, least=0, most=2**40)
+    draft_tokens: int = _setting(-1, least=-1, most=31)
     cuda_graphs: int = _setting(1, least=0, most=1)
     threads: int = _setting(0, least=0, most=1024)
+    tensor_parallel: int = _setting(1, most=_MOST_COPIES)
+    pipeline_parallel: int = _setting(1, most=_MOST_COPIES)
+    remote_ranks: int = _setting(0, least=0, most=_MOST_COPIES**2)
+    rank_port: int = _setting(29400, most=65535)
+    rank_timeout_s: int = _setting(120, least=5)
+    vision_device: int = _setting(0, least=0, most=_MOST_COPIES)
+    projection_device: int = _setting(0, least=0, most=_MOST_COPIES)
+    language_device: int = _setting(0, least=0, most=_MOST_COPIES)
+    encode_device: int = _setting(0, least=0, most=_MOST_COPIES)
+    preprocess_instances: int = _setting(1, most=_MOST_COPIES)
+    vision_instances: int = _setting(1, most=_MOST_COPIES)
+    projection_instances: int = _setting(1, most=_MOST_COPIES)
+    language_instances: int = _setting(1, most=_MOST_COPIES)
+    pooling_instances: int = _setting(1, most=_MOST_COPIES)
+    encode_instances: int = _setting(1, most=_MOST_COPIES)
+    spread_instances: int = _setting(0, least=0, most=1)
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
 
     def changed(self, changes: Mapping[str, int]) -> "Settings":
         fields = {one.name: one for one in dataclasses.fields(self)}

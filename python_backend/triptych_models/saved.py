@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
@@ -58,6 +58,13 @@ PRECISIONS = {
 }
 
 
+class Share(Protocol):
+    """The part of a network that one process holds."""
+
+    def cut(self, module: nn.Module, stored: Mapping[str, Any], types: FloatTypes) -> None:
+        """Give the empty module its parameters. Indexing one of `stored` reads only that part."""
+
+
 class _CentredHead(nn.Module):
     """`OutputHead` in half precision, with the part that all logits share kept in fp32.
 
@@ -96,16 +103,19 @@ def save(module: nn.Module, read: Callable[[str], Tensor], precision: str, path:
     path.write_text(json.dumps({**description, "shards": shards}, indent=2) + "\n")
 
 
-def load(path: Path, where: torch.device) -> tuple[nn.Module, FloatTypes]:
+def load(
+    path: Path, where: torch.device, share: Share | None = None
+) -> tuple[nn.Module, FloatTypes]:
     try:
         description = json.loads(path.read_bytes())
         module, types = _skeleton(description), PRECISIONS[description["precision"]]
-        state = {
-            name: tensor.to(where)
-            for shard in description["shards"]
-            for name, tensor in load_file(path.with_name(shard)).items()
-        }
-        module.load_state_dict(state, assign=True)
+        shards = [path.with_name(shard) for shard in description["shards"]]
+        if share:
+            files = [safe_open(shard, "pt") for shard in shards]
+            share.cut(module, {n: one.get_slice(n) for one in files for n in one.keys()}, types)  # noqa: SIM118
+        else:
+            state = {n: tensor.to(where) for one in shards for n, tensor in load_file(one).items()}
+            module.load_state_dict(state, assign=True)
         module.to(where)  # Its buffers, which are not stored.
     except torch.OutOfMemoryError:
         raise

@@ -50,9 +50,11 @@ def test_a_new_export_is_reloaded_while_the_others_serve(tiny_gpt2, words_reposi
         assert client.generate("changing", "abc") != expected
         with ThreadPoolExecutor(1) as pool:
             asking = pool.submit(keep_asking)
-            export(str(tiny_gpt2), tmp_path / "models", quick("changing"))
-            reloaded = run_cli("reload", "changing", "--url", ports.url(ports.grpc))
-            done.set()
+            try:
+                export(str(tiny_gpt2), tmp_path / "models", quick("changing"))
+                reloaded = run_cli("reload", "changing", "--url", ports.url(ports.grpc))
+            finally:
+                done.set()
         assert (reloaded.stdout, asking.result() > 0) == ("Reloaded changing\n", True)
         assert client.generate("changing", "abc") == expected
         assert (client.embed("changing", "a") == client.embed("words", "a")).all()

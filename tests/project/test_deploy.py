@@ -40,6 +40,19 @@ def test_compose_publishes_on_loopback_and_keeps_the_engines(root, dockerfile):
     assert f"TRIPTYCH_CACHE={mount.split(':')[1]}/" in dockerfile
 
 
+def test_compose_puts_draining_replicas_behind_the_proxy(root):
+    services = yaml.safe_load((root / "deploy/compose.yaml").read_text())["services"]
+    proxy, ports = services["proxy"], f"{API_PORT}:{Ports.http}:{Ports.grpc}"
+    replicas = proxy["environment"]["REPLICAS"].split(",")
+    assert replicas == [f"{name}:{ports}" for name in proxy["depends_on"]]
+    for name in proxy["depends_on"]:
+        assert "ports" not in services[name]
+        assert "--drain-delay=3" in services[name]["command"]
+    assert all(one.startswith("127.0.0.1:") for one in proxy["ports"])
+    (mount,) = proxy["volumes"]
+    assert f"FILENAME={mount.split(':')[1]}\n" in (root / "deploy" / proxy["env_file"]).read_text()
+
+
 @pytest.mark.slow
 def test_the_health_check_passes_only_while_the_server_is_ready(dockerfile, tiny_gpt2, tmp_path):
     _, _, code = json.loads(re.search(r"^    CMD (.*)", dockerfile, re.M)[1])

@@ -11,7 +11,7 @@ from triptych_contract.settings import Settings
 
 
 def test_the_settings_table_has_every_setting_with_its_default(root):
-    rows = re.findall(r"^\| `(\w+)` \| (\d+) \|", (root / "docs/serve.md").read_text(), re.M)
+    rows = re.findall(r"^\| `(\w+)` \| (-?\d+) \|", (root / "docs/serve.md").read_text(), re.M)
     assert {key: int(default) for key, default in rows} == dataclasses.asdict(Settings())
 
 

@@ -6,7 +6,7 @@ from PIL import Image
 
 from support import tiny
 from support.serving import file_of, served, together
-from triptych import InvalidRequest
+from triptych import Client, InvalidRequest
 
 PICTURE = file_of(Image.effect_noise((40, 40), 60))
 ROWS = np.ones((8, tiny.WIDTH), np.float32)
@@ -75,8 +75,8 @@ def test_a_bad_generation_is_refused_with_its_cause(small, options, cause):
 
 @pytest.mark.parametrize(("options", "cause"), BAD_ENCODINGS, ids=[c for _, c in BAD_ENCODINGS])
 def test_a_bad_encoding_is_refused_with_its_cause(small, options, cause):
-    with pytest.raises(InvalidRequest, match=cause):
-        small.client.encode("eyes", **options)
+    with Client(small.url, batch_size=10**6) as whole, pytest.raises(InvalidRequest, match=cause):
+        whole.encode("eyes", **options)
 
 
 def test_good_requests_are_unharmed_by_bad_neighbours(small):

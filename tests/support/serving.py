@@ -55,7 +55,9 @@ class Served:
 
     def metric(self, name, model, outcome=""):
         page = self.get("/metrics", self.ports.metrics)
-        return float(re.search(rf'^{name}{{model="{model}".*{outcome}.*}} (\S+)$', page, re.M)[1])
+        found = re.findall(rf'^{name}{{model="{model}".*{outcome}.*}} (\S+)$', page, re.M)
+        assert found, f"{model} has no {name}"
+        return sum(map(float, found))
 
     def settled(self, name, model):
         """A metric once the model is idle and its published counts have caught up."""

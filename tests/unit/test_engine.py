@@ -46,7 +46,7 @@ def test_a_request_cancelled_while_waiting_reads_no_row(words_repository):
 
 
 def test_a_long_prompt_does_not_stall_a_stream_and_pooling_shares_its_steps(words_repository):
-    bench, pooled = Bench(words_repository, max_mixed_prefill_tokens=16), Recorder()
+    bench, pooled = Bench(words_repository, max_mixed_prefill_tokens=16, draft_tokens=0), Recorder()
     stream = bench.generate([1], 30)
     bench.engine.step()
     bench.engine.add(HiddenStateJob(Prompt([7] * 100), pooled))

@@ -1,12 +1,13 @@
 """The application, and its routes that run no model."""
 
+import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Response, Security
+from fastapi import APIRouter, FastAPI, Request, Response, Security
 from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
@@ -26,7 +27,9 @@ _STARTED = int(time.time())
 _router = APIRouter(tags=["Server"])
 
 
-def make_app(triton_url: str, key: str | None = None) -> FastAPI:
+def make_app(
+    triton_url: str, key: str | None = None, draining: threading.Event | None = None
+) -> FastAPI:
     @asynccontextmanager
     async def connected(app: FastAPI) -> AsyncIterator[None]:
         # A full queue is the caller's to retry, after a 503.
@@ -45,6 +48,7 @@ def make_app(triton_url: str, key: str | None = None) -> FastAPI:
     )
     for router in (generating.router, pooling.router, _router):
         app.include_router(router)
+    app.state.draining = draining or threading.Event()
     add_error_handlers(app)
     app.add_middleware(Guard, key)
     return app
@@ -57,7 +61,9 @@ async def page() -> Response:
 
 
 @_router.get("/health")
-async def health(triton: Triton) -> Response:
+async def health(request: Request, triton: Triton) -> Response:
+    if request.app.state.draining.is_set():
+        return refusal(503, "the server is stopping")
     ready = await triton.client.is_ready()
     return as_json({"status": "ok"}) if ready else refusal(503, "Triton is not ready")
 

@@ -17,10 +17,15 @@ _KEEP_ALIVE_S = 75
 
 
 @contextmanager
-def running_api(listener: socket.socket, triton_url: str, key: str | None) -> Iterator[None]:
+def running_api(
+    listener: socket.socket,
+    triton_url: str,
+    key: str | None,
+    draining: threading.Event | None = None,
+) -> Iterator[None]:
     """Answers on entry, with 503 for as long as Triton does not."""
     config = uvicorn.Config(
-        make_app(triton_url, key),
+        make_app(triton_url, key, draining),
         log_config=None,
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_S,

@@ -95,7 +95,7 @@ def _export(source: Path, repository: Path) -> int:
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _photos() -> Iterator[bytes]:
+def photos() -> Iterator[bytes]:
     """All different, so that the image cache is no help."""
     for index in count():
         picture = np.array(drawings.JUDGED[index % len(drawings.JUDGED)]().resize((640, 480)))
@@ -103,10 +103,10 @@ def _photos() -> Iterator[bytes]:
         yield file.getvalue()
 
 
-def _rates(caption: Captioner, clients: int, rounds: int, photos: Iterator[bytes]) -> list[float]:
+def _rates(caption: Captioner, clients: int, rounds: int, source: Iterator[bytes]) -> list[float]:
     rates = []
     for _ in range(rounds):
-        files, start = [next(photos) for _ in range(clients)], time.perf_counter()
+        files, start = [next(source) for _ in range(clients)], time.perf_counter()
         if (tokens := caption(files)) != clients * _CAPTION_TOKENS:
             raise TriptychError(
                 f"{clients} captions had {tokens} tokens, not {_CAPTION_TOKENS} each"
@@ -124,14 +124,14 @@ def _time_server(
         return sum(len(one.token_ids) for one in answers)
 
     say("Timing the server")
-    ports, photos, start = Ports.free(), _photos(), time.perf_counter()
+    ports, files, start = Ports.free(), photos(), time.perf_counter()
     with (
         TritonServer([repository], ports) as server,
         Client(ports.url(ports.grpc), 1800) as client,
         ThreadPoolExecutor(Settings.max_batch_sequences) as pool,
     ):
         ready_s, idle = time.perf_counter() - start, memory.resident_bytes(server.pid)
-        rates = {(load, "Triptych"): _rates(caption, load, rounds, photos) for load in _LOADS}
+        rates = {(load, "Triptych"): _rates(caption, load, rounds, files) for load in _LOADS}
         say("Filling the cache")
         room = Settings().changed(manifest.settings).cache_tokens
         length = min(_FILLING_PROMPT, manifest.language.context_tokens - _CAPTION_TOKENS)
@@ -151,14 +151,14 @@ def _time_peer(source: Path, rounds: int) -> dict[tuple[int, str], list[float]]:
     for precision, dtype in _PEER_TYPES.items():
         say(f"Timing transformers in {precision}")
         gc.collect()
-        caption, photos, system = _peer(source, dtype), _photos(), f"transformers {precision}"
+        caption, files, system = _peer(source, dtype), photos(), f"transformers {precision}"
         # The first call also brings the weights into memory.
-        (first,) = _rates(caption, 1, 1, photos)
+        (first,) = _rates(caption, 1, 1, files)
         hopeless = first * _HOPELESS < max(alone, default=0)
-        rates[1, system] = [first] if hopeless else _rates(caption, 1, rounds, photos)
+        rates[1, system] = [first] if hopeless else _rates(caption, 1, rounds, files)
         alone += rates[1, system]
         if max(rates[1, system]) * _HOPELESS >= max(alone):
-            rates |= {(load, system): _rates(caption, load, rounds, photos) for load in _LOADS[1:]}
+            rates |= {(load, system): _rates(caption, load, rounds, files) for load in _LOADS[1:]}
         del caption
     return rates
 

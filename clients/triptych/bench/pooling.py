@@ -2,14 +2,22 @@
 
 import csv
 import io
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from triptych.bench import figures
+from triptych.bench.peers import environments
+from triptych.bench.peers.environments import NoPeer
+from triptych.bench.peers.processes import started
+from triptych.bench.systems import OURS
 from triptych.client import Client
 from triptych.server.ports import Ports
 from triptych.server.process import TritonServer
@@ -18,17 +26,15 @@ from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import default_name, read_manifest
 from triptych_contract.text_files import read_text
 from triptych_export import samples
-from triptych_export.progress import track
+from triptych_export.progress import say, track
 
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-_PEER = "sentence-transformers"
+# sentence-transformers' back ends, and the environment of each. The first is the reference.
+_PEERS = {"torch": "openvino", "onnx": "onnx", "onnx-int8": "onnx", "openvino": "openvino"}
 _CLIENTS = 16
 _REQUEST_ITEMS = 1024
-
-
-class NoPeer(TriptychError):
-    pass
+_JUDGED_ITEMS = 256
 
 
 def read_texts(path: Path | None) -> list[str]:
@@ -42,53 +48,65 @@ def read_texts(path: Path | None) -> list[str]:
 
 
 def time_pooling(texts: Sequence[str], rounds: int) -> list[dict[str, Any]]:
-    try:
-        from sentence_transformers import CrossEncoder, SentenceTransformer
+    texts, half = list(texts), len(texts) // 2
+    pairs = list(zip(texts[half:], texts[:half], strict=False))
+    return [*_time(_EMBEDDER, "embed", texts, rounds), *_time(_RERANKER, "score", pairs, rounds)]
 
-        embedder, reranker = SentenceTransformer(_EMBEDDER), CrossEncoder(_RERANKER)
-    except (ImportError, OSError) as error:
-        raise NoPeer(f"sentence-transformers, or its models, cannot be had ({error})") from error
-    repositories = {
-        default_name(source): cached_export(source) for source in (_EMBEDDER, _RERANKER)
-    }
-    embed_name, rerank_name = repositories
-    texts = list(texts)
-    queries = texts[len(texts) // 2 :] + texts[: len(texts) // 2]
-    pairs = list(zip(queries, texts, strict=True))[: len(texts) // 2]
-    ports, rates = Ports.free(), defaultdict(list)
-    with (
-        TritonServer([*repositories.values()], ports),
-        Client(ports.url(ports.grpc), 600) as client,
-    ):
 
-        def embed(some: Sequence[str]) -> object:
-            return client.embed(embed_name, some, truncate=-1)
+def _time(source: str, task: str, items: Sequence[Any], rounds: int) -> list[dict[str, Any]]:
+    def ours(some: Sequence[Any]) -> Any:
+        if task == "embed":
+            return client.embed(name, some, truncate=-1)
+        return client.score(name, *zip(*some, strict=True), truncate=-1)
 
-        def score(some: Sequence[tuple[str, str]]) -> object:
-            return client.score(rerank_name, *zip(*some, strict=True), truncate=-1)
+    def peer_rate(ask: Callable[..., Any]) -> float:
+        return len(items) / float(ask(items, 0)[0])
 
-        tasks: list[tuple[str, Any, Callable[[Any], object], Callable[[Any], object]]] = [
-            (embed_name, texts, embedder.encode, embed),
-            (rerank_name, pairs, reranker.predict, score),
-        ]
-        for _, items, peer, ours in tasks:
-            peer(items[:64]), ours(items[:64])
-        for _ in track(range(rounds), "Timing the encoders"):
-            for name, items, peer, ours in tasks:
-                rates[name, _PEER].append(_rate(peer, items, len(items), 1))
-                rates[name, "Triptych, bulk"].append(_rate(ours, items, _REQUEST_ITEMS, 1))
-                rates[name, f"Triptych, {_CLIENTS} clients"].append(_rate(ours, items, 1, _CLIENTS))
+    repository, name, ports = cached_export(source), default_name(source), Ports.free()
+    timers: dict[str, Callable[[], float]] = {}
+    answers, judged = {}, items[:_JUDGED_ITEMS]
+    with ExitStack() as stack:
+        for variant, environment in _PEERS.items():
+            try:
+                python = environments.programs_of(environment) / "python"
+                script = Path(environments.__file__).with_name("encoders.py")
+                peer = stack.enter_context(started([python, "-P", script, source, task, variant]))
+                answers[system := f"sentence-transformers {variant}"] = peer.ask(
+                    judged, len(judged)
+                )[1]
+                timers[system] = partial(peer_rate, peer.ask)
+            except NoPeer as error:
+                say(f"Leaving out sentence-transformers on {variant}: {error}")
+        stack.enter_context(TritonServer([repository], ports))
+        client = stack.enter_context(Client(ports.url(ports.grpc), 600))
+        for way, *sizes in (("bulk", _REQUEST_ITEMS, 1), (f"{_CLIENTS} clients", 1, _CLIENTS)):
+            answers[f"{OURS}, {way}"] = ours(judged)
+            timers[f"{OURS}, {way}"] = partial(_rate, ours, items, *sizes)
+        rates = defaultdict(list)
+        for _ in track(range(rounds), f"Timing {name}"):
+            for system, timer in timers.items():
+                rates[system].append(timer())
+    precision = read_manifest(repository, name).precisions["encoder"]
+    exact = answers.get("sentence-transformers torch")
     return [
         {
             "model": name,
-            "precision": read_manifest(repositories[name], name).precisions["encoder"],
-            "system": system,
-            "median": statistics.median(values),
-            "rounds": values,
-            "ratio": statistics.median(values) / statistics.median(rates[name, _PEER]),
+            "precision": precision,
+            **row,
+            "error": _error(answers[row["system"]], exact),
         }
-        for (name, system), values in rates.items()
+        for row in figures.compared(rates, OURS)
     ]
+
+
+def _error(found: Any, exact: Any) -> float | None:
+    """As the gate judges: relative L2 error for vectors, and the largest difference for scores."""
+    if exact is None:
+        return None
+    gaps = np.asarray(found) - exact
+    if gaps.ndim == 1:
+        return float(np.abs(gaps).max())
+    return float(np.linalg.norm(gaps) / np.linalg.norm(exact))
 
 
 def _rate(ask: Callable[[Any], object], items: Sequence[Any], each: int, clients: int) -> float:
@@ -97,13 +115,3 @@ def _rate(ask: Callable[[Any], object], items: Sequence[Any], each: int, clients
     with ThreadPoolExecutor(clients) as pool:
         list(pool.map(ask, [items[at : at + each] for at in range(0, len(items), each)]))
     return len(items) / (time.perf_counter() - start)
-
-
-def format_pooling(rows: Sequence[dict[str, Any]]) -> str:
-    lines = []
-    for row in rows:
-        if row["system"] == _PEER:
-            lines.append(f"{row['model']} ({row['precision']}): items/s, range, ratio")
-        spread = f"{min(row['rounds']):.0f}-{max(row['rounds']):.0f}"
-        lines.append(f"  {row['system']:<24}{row['median']:>9.1f}  {spread:<11}{row['ratio']:.2f}")
-    return "\n".join(lines)

@@ -1,15 +1,23 @@
-"""The server and transformers take turns on the same cores, with the same prompts."""
+"""The server and its peers take turns on the same cores, with the same prompts."""
 
 import importlib.metadata
+import random
 import re
-import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from triptych.bench import memory, workloads
-from triptych.bench.api import api_process
+import torch
+
+from triptych.bench import figures, memory
+from triptych.bench.floor import Floor, GraphAlone
+from triptych.bench.peers.environments import NoPeer
+from triptych.bench.peers.generators import Prompts, Times
+from triptych.bench.systems import MOST_CLIENTS, OURS, System, every_system
+from triptych.bench.workloads import NEW_TOKENS, PROMPT_TOKENS
 from triptych.client import Client
 from triptych.server.ports import Ports
 from triptych.server.process import TritonServer
@@ -18,59 +26,161 @@ from triptych_backend.runtime.cores import usable_cores
 from triptych_contract.manifest import read_manifest
 from triptych_export import STARTER, samples
 from triptych_export.gate import reference
-from triptych_export.progress import track
+from triptych_export.progress import say, track
 from triptych_export.sources import open_source
 
-_SOURCE, _NAME = "openai-community/gpt2", "gpt2"
-_PEER = "transformers fp32"
-# Clients -> requests in a round.
-_LOADS = {1: 4, 16: 32}
+SOURCE, NAME = "openai-community/gpt2", "gpt2"
+_JUDGED_TOKENS, _JUDGED_CHOICES = 256, 20
+_STILL_IN = 0.75
 
 
-def run_benchmark(rounds: int) -> dict[str, Any]:
-    repository, starter = cached_export(_SOURCE), cached_export(STARTER)
-    language = open_source(_SOURCE).language_model
-    ids = language.tokenizer.encode(samples.prose()).ids
+class Workload(NamedTuple):
+    prompt_tokens: int
+    clients: int
+    requests: int
+    temperature: float = 0.0
+
+
+_WORKLOADS = (
+    Workload(PROMPT_TOKENS, 1, 6),
+    Workload(PROMPT_TOKENS, MOST_CLIENTS, 32),
+    Workload(512, 8, 8),
+    Workload(PROMPT_TOKENS, 1, 3, 0.8),
+    Workload(PROMPT_TOKENS, MOST_CLIENTS, 16, 0.8),
+)
+
+
+def prose_ids() -> list[int]:
+    ids: list[int] = open_source(SOURCE).language_model.tokenizer.encode(samples.prose()).ids
+    return ids
+
+
+def fresh_prompts(ids: list[int]) -> Callable[[int, int], Prompts]:
+    """Gives so many prompts of a length, each from a place that no other began at."""
+    longest = max(one.prompt_tokens for one in _WORKLOADS)
+    starts = random.Random(0).sample(range(len(ids) - longest), len(ids) - longest) * 10
+    return lambda count, length: [ids[starts.pop() :][:length] for _ in range(count)]
+
+
+def run_benchmark(rounds: int, without: Collection[str] = ()) -> dict[str, Any]:
+    """Systems whose names hold a word of `without` are left out."""
+    repository, starter, ids = cached_export(SOURCE), cached_export(STARTER), prose_ids()
+    checkpoint, manifest = (
+        open_source(SOURCE).language_model.checkpoint,
+        read_manifest(repository, NAME),
+    )
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     packages = ("triptych", "onnxruntime", "torch", "transformers")
+    with torch.inference_mode():
+        judged = ids[-_JUDGED_TOKENS:]
+        exact = (
+            reference.language_model(checkpoint)(torch.tensor([judged])).logits[0].log_softmax(-1)
+        )
+    systems, facts, absent, draw = {}, {}, {}, fresh_prompts(ids)
+    with ExitStack() as stack:
+        for name, prepare in every_system(checkpoint.folder, repository, NAME).items():
+            if any(word.lower() in name.lower() for word in without):
+                continue
+            say(f"Starting {name}")
+            try:
+                starting, start = prepare(), time.perf_counter()
+                (system := stack.enter_context(starting)).generate(draw(1, 8), 1, 2, 0.0)
+            except NoPeer as error:
+                say(f"Leaving out {name}: {error}")
+                absent[name] = str(error)
+                continue
+            facts[name] = {"start_s": time.perf_counter() - start, "is_server": system.is_server}
+            system.generate(draw(MOST_CLIENTS, PROMPT_TOKENS), MOST_CLIENTS, 4, 0.0)
+            systems[name] = system
+        timed, outside = _take_turns(systems, draw, rounds, GraphAlone(repository, NAME))
+        for name, system in systems.items():
+            facts[name]["peak_gb"] = memory.high_water_bytes(system.pid) / 1e9
+            if system.likeliest:
+                places = system.likeliest(judged, _JUDGED_CHOICES)
+                facts[name]["kl"] = figures.divergence(exact.numpy(), places)
+    floor = Floor(manifest.language)
     return {
         "processor": processor[1] if processor else "unknown",
         "cores": usable_cores(),
         "versions": {name: importlib.metadata.version(name) for name in packages},
-        "precision": read_manifest(repository, _NAME).precisions["language_model"],
-        "tokens_per_s": _speeds(
-            repository, reference.language_model(language.checkpoint), ids, rounds
-        ),
+        "precision": manifest.precisions["language_model"],
+        "systems": facts,
+        "absent": absent,
+        "tokens_per_s": [
+            row for load, some in timed.items() for row in _rows(load, some, systems, floor)
+        ],
+        "outside_the_graph": figures.summary(outside) if outside else None,
         "starter": _footprint(starter, ids),
     }
 
 
-def _speeds(repository: Path, peer: Any, ids: list[int], rounds: int) -> list[dict[str, Any]]:
-    size, ports = workloads.PROMPT_TOKENS, Ports.free()
-    rates: dict[tuple[int, str], list[float]] = defaultdict(list)
-    url = ports.url(ports.grpc)
-    with TritonServer([repository], ports), Client(url, 600) as client, api_process(url) as api:
-        workloads.through_server(client, _NAME, [ids[-size:]], 1, stream=False)
-        workloads.through_transformers(peer, [ids[-size:]], 1)
-        for turn in track(range(rounds), "Timing"):
-            for clients, count in _LOADS.items():
-                prompts = [ids[turn + 64 * index :][:size] for index in range(count)]
-                rates[clients, _PEER].append(workloads.through_transformers(peer, prompts, clients))
-                for system, stream in (("Triptych", False), ("Triptych, streamed", True)):
-                    rate = workloads.through_server(client, _NAME, prompts, clients, stream)
-                    rates[clients, system].append(rate)
-                    if clients > 1:
-                        rate = workloads.through_api(api, _NAME, prompts, clients, stream)
-                        rates[clients, system.replace("Triptych", "API")].append(rate)
+def _take_turns(
+    systems: Mapping[str, System],
+    draw: Callable[[int, int], Prompts],
+    rounds: int,
+    alone: GraphAlone,
+) -> tuple[dict[Workload, dict[str, list[list[Times]]]], list[float]]:
+    """Also gives, for each round, the share of a served decode step that is not the graph's."""
+    timed: dict[Workload, dict[str, list[list[Times]]]] = {w: defaultdict(list) for w in _WORKLOADS}
+    outside = []
+    for _ in track(range(rounds), "Timing"):
+        for load in _WORKLOADS:
+            prompts = draw(load.requests, load.prompt_tokens)
+            for name in _taking_part(load, timed, systems):
+                found = systems[name].generate(prompts, load.clients, NEW_TOKENS, load.temperature)
+                timed[load][name].append(found)
+        if plain := systems.get(f"{OURS}, streamed, no drafts"):
+            prompts = draw(MOST_CLIENTS, 1)  # So that every step is a decode step.
+            rate = figures.tokens_per_s(plain.generate(prompts, MOST_CLIENTS, 96, 0.0), 96)
+            outside.append(1 - alone.seconds(prompts, 96) * rate / (MOST_CLIENTS * 96))
+    return timed, outside
+
+
+def _taking_part(
+    load: Workload,
+    timed: Mapping[Workload, Mapping[str, list[list[Times]]]],
+    names: Collection[str],
+) -> list[str]:
+    """Sampling is timed on our streams, and on the peer that was fastest without it.
+
+    A peer that is far behind the fastest in the first round has no more.
+    """
+    greedy = next(timed[one] for one in _WORKLOADS if one[:2] == load[:2])
+    first = {
+        name: figures.tokens_per_s(rounds[0], NEW_TOKENS)
+        for name, rounds in greedy.items()
+        if not name.startswith(OURS)
+    }
+    least = max(first.values(), default=0) * (1 if load.temperature else _STILL_IN)
+    every_way = load.clients == MOST_CLIENTS and not load.temperature
     return [
-        {
-            "clients": clients,
-            "system": system,
-            "median": statistics.median(values),
-            "rounds": values,
-            "ratio": statistics.median(values) / statistics.median(rates[clients, _PEER]),
-        }
-        for (clients, system), values in rates.items()
+        name
+        for name in names
+        if (
+            every_way or "streamed" in name
+            if name.startswith(OURS)
+            else first.get(name, least) >= least
+        )
+    ]
+
+
+def _rows(
+    load: Workload,
+    timed: Mapping[str, list[list[Times]]],
+    systems: Mapping[str, System],
+    floor: Floor,
+) -> list[dict[str, Any]]:
+    rates = {
+        name: [figures.tokens_per_s(one, NEW_TOKENS) for one in rounds]
+        for name, rounds in timed.items()
+    }
+    most = floor.tokens_per_s(load.prompt_tokens, NEW_TOKENS, load.clients)
+    return [
+        load._asdict()
+        | row
+        | figures.latencies(timed[row["system"]], systems[row["system"]].streams)
+        | {"of_floor": row["median"] / most}
+        for row in figures.compared(rates, OURS)
     ]
 
 
@@ -82,22 +192,3 @@ def _footprint(repository: Path, ids: list[int]) -> dict[str, float]:
             "idle_gb": memory.resident_bytes(server.pid) / 1e9,
             "peak_gb": memory.peak_under_load(client, STARTER, server.pid, ids) / 1e9,
         }
-
-
-def format_report(report: dict[str, Any]) -> str:
-    lines = [
-        f"GPT-2 ({report['precision']}), {workloads.PROMPT_TOKENS} tokens in and "
-        f"{workloads.NEW_TOKENS} out, on {report['cores']} cores of {report['processor']}",
-        f"{'clients':>7}  {'system':<20}{'tokens/s':>9}  {'range':<11}ratio",
-    ]
-    for row in report["tokens_per_s"]:
-        spread = f"{min(row['rounds']):.0f}-{max(row['rounds']):.0f}"
-        lines.append(
-            f"{row['clients']:>7}  {row['system']:<20}{row['median']:>9.1f}  {spread:<11}"
-            f"{row['ratio']:.2f}"
-        )
-    lines.append(
-        "starter: ready in {ready_s:.1f} s; {idle_gb:.2f} GB idle, "
-        "{peak_gb:.2f} GB with a full cache".format(**report["starter"])
-    )
-    return "\n".join(lines)

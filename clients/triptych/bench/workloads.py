@@ -1,12 +1,10 @@
 """The work that is timed. Each function returns generated tokens per second."""
 
-import json
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import httpx2
 import torch
 
 from triptych.client import Client
@@ -33,21 +31,6 @@ def through_server(
     with ThreadPoolExecutor(clients) as pool:
         tokens = sum(pool.map(ask, prompts))
     return _rate(tokens, prompts, start)
-
-
-def through_api(url: str, model: str, prompts: Prompts, clients: int, stream: bool) -> float:
-    def ask(prompt: list[int]) -> int:
-        body = {"model": model, "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0}
-        body |= {"ignore_eos": True, "stream": stream, "stream_options": {"include_usage": True}}
-        with client.stream("POST", "/v1/completions", json=body) as response:
-            lines = (one.removeprefix("data: ") for one in response.raise_for_status().iter_lines())
-            events = [json.loads(line) for line in lines if line.startswith("{")]
-        return int(events[-1]["usage"]["completion_tokens"])
-
-    with httpx2.Client(base_url=url, timeout=600, trust_env=False) as client:
-        start = time.perf_counter()
-        with ThreadPoolExecutor(clients) as pool:
-            return _rate(sum(pool.map(ask, prompts)), prompts, start)
 
 
 def through_transformers(model: Any, prompts: Prompts, clients: int) -> float:

@@ -33,12 +33,15 @@ def export(
     trust_remote_code: Trust = False,
     skip_verify: Annotated[bool, Option("--skip-verify", help="Skip the fidelity gate.")] = False,
     settings: Set = None,
+    tensor_parallel: Annotated[int, Option(help="Ranks that share each layer.")] = 1,
+    pipeline_parallel: Annotated[int, Option(help="Groups of ranks that share the depth.")] = 1,
 ) -> None:
     """Turn a checkpoint into models in a Triton repository.
 
     Example: triptych export openai-community/gpt2 --out models
     """
-    changes = parse_settings(settings or [])
+    ranks = {"tensor_parallel": tensor_parallel, "pipeline_parallel": pipeline_parallel}
+    changes = parse_settings([*(settings or []), *(f"{k}={n}" for k, n in ranks.items() if n != 1)])
     from triptych_export.export import ExportOptions, export
 
     options = ExportOptions(

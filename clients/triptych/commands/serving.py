@@ -1,6 +1,5 @@
-"""serve, reload, api, demo, bench and perf: the commands that run a server."""
+"""serve, rank, reload, api and demo: the commands that run a server."""
 
-import json
 import re
 import threading
 from contextlib import suppress
@@ -13,9 +12,10 @@ from typer import Argument, Option
 from triptych.client import Client
 from triptych.commands.options import Set
 from triptych.progress import say
+from triptych.server.draining import Drain
 from triptych.server.ports import API_PORT, Ports
 from triptych.wire import image_bytes
-from triptych_contract.errors import TriptychError, quote
+from triptych_contract.errors import TriptychError
 from triptych_contract.settings import parse_settings
 
 Port = Annotated[int, Option(min=1, max=65535)]
@@ -36,6 +36,10 @@ def serve(
     allow_reload: Annotated[
         bool, Option("--allow-reload", help="Open Triton's load and unload routes.")
     ] = False,
+    drain_delay: Annotated[
+        int, Option(min=0, help="Seconds to go on serving once told to stop, with /health failing.")
+    ] = 0,
+    drain_timeout: Annotated[int, Option(min=1, help="Seconds for the last requests.")] = 5,
 ) -> None:
     """Run Triton and the OpenAI-compatible API. A SOURCE is first exported into your cache.
 
@@ -45,7 +49,22 @@ def serve(
 
     ports, changes = Ports(host, http_port, grpc_port, metrics_port), parse_settings(settings or [])
     with suppress(KeyboardInterrupt):
-        serve(sources, ports, changes, api_port, _checked(api_key), allow_reload)
+        drain = Drain(drain_delay, drain_timeout)
+        serve(sources, ports, changes, api_port, _checked(api_key), allow_reload, drain)
+
+
+def rank(
+    repository: Annotated[Path, Argument(metavar="REPO", help="A copy of the server's.")],
+    name: Annotated[str, Argument(help="The export.")],
+    leader: Annotated[str, Option(metavar="HOST:RANK_PORT", help="The server.")],
+) -> None:
+    """Hold a share of another host's language model. torchrun starts this.
+
+    Example: torchrun --nproc-per-node 2 -m triptych rank models gpt2 --leader gpu-box:29400
+    """
+    from triptych_backend.runtime.device.parallel.rank import run_rank
+
+    run_rank(repository, name, leader)
 
 
 def reload(
@@ -119,66 +138,3 @@ def demo(
         for piece in client.stream("starter", prompt, max_tokens=40, repetition_penalty=1.2):
             print(piece.text, end="", flush=True)
         print()
-
-
-def bench(
-    rounds: Annotated[int, Option(min=1, max=50, help="Each figure is their median.")] = 3,
-    out: Annotated[Path | None, Option(help="Also write the figures here, as JSON.")] = None,
-    texts: Annotated[
-        Path | None, Option(help="For the encoders: a CSV with a text column.")
-    ] = None,
-    only: Annotated[
-        str | None, Option(help="generation or pooling; or at full size, captions or pages.")
-    ] = None,
-) -> None:
-    """Time the server beside its peers: on the GPU if there is one, else on the CPU.
-
-    Example: triptych bench --rounds 5 --texts banking77_test.csv
-    """
-    from triptych.bench import captions, gpu, pages, pooling, run
-    from triptych_backend.runtime.device.hardware import gpu_name
-
-    if only not in (None, "generation", "pooling", "captions", "pages"):
-        raise TriptychError(
-            f"--only takes generation, pooling, captions or pages, not {quote(only)}"
-        )
-    lines, report = pooling.read_texts(texts), {}
-    if only == "captions":
-        print(captions.format_caption_report(report := captions.run_caption_benchmark(rounds)))
-    elif only == "pages":
-        print(pages.format_page_report(report := pages.run_page_benchmark(rounds)))
-    elif only != "pooling" and gpu_name():
-        print(gpu.format_gpu_report(report := gpu.run_gpu_benchmark(rounds)), flush=True)
-    elif only != "pooling":
-        print("Skipping the GPU benchmark: torch sees no GPU", flush=True)
-        print(run.format_report(report := run.run_benchmark(rounds)), flush=True)
-    if only in (None, "pooling"):
-        try:
-            report["pooling"] = pooling.time_pooling(lines, rounds)
-            print(
-                f"Texts: {texts or 'sample sentences'}",
-                pooling.format_pooling(report["pooling"]),
-                sep="\n",
-            )
-        except pooling.NoPeer as error:
-            print(f"Skipping the encoders: {error}")
-    if out:
-        out.write_text(json.dumps(report, indent=2) + "\n")
-
-
-def perf(
-    sources: Annotated[list[str], Argument(metavar="REPO_OR_SOURCE...")],
-    clients: Annotated[
-        list[int] | None, Option(min=1, max=256, help="Repeatable. Default: 1, 2, 4, 8 and 16.")
-    ] = None,
-    requests: Annotated[int, Option(min=1, max=1000, help="For each client.")] = 8,
-    out: Annotated[Path, Option(help="The folder for perf.json and perf.png.")] = Path("perf"),
-) -> None:
-    """Start Triton, sweep concurrency with NVIDIA's perf_analyzer, and draw the curves.
-
-    Example: triptych perf starter --clients 1 --clients 16
-    """
-    from triptych.bench.perf import run_perf
-
-    run_perf(sources, clients or [1, 2, 4, 8, 16], requests, out)
-    print(f"Wrote {out / 'perf.json'} and {out / 'perf.png'}")

@@ -20,11 +20,13 @@ from typing import Self
 import psutil
 
 from triptych.server.binary import triton_command
+from triptych.server.draining import Drain
 from triptych.server.ports import Ports
+from triptych.server.views import link_view
 from triptych_contract.errors import TriptychError
 from triptych_contract.settings import OVERRIDES_VARIABLE
 
-_DRAIN_S = 5
+_EXIT_S = 5
 _PR_SET_PDEATHSIG = 1
 
 
@@ -44,7 +46,9 @@ class TritonServer:
         ports: Ports,
         settings: Mapping[str, int] | None = None,
         reloads: bool = False,
+        drain: Drain | None = None,
     ) -> None:
+        self._drain = drain or Drain()
         self._reloads = reloads
         self._dead_since: dict[int, float] = {}
         self.ports = ports
@@ -96,7 +100,7 @@ class TritonServer:
         # Triton starts each stage through a shell, with its paths unquoted. So it is shown only
         # links with plain names, never a user's path.
         for index, repository in enumerate(self._repositories):
-            (link := scratch / f"repository-{index}").symlink_to(repository.resolve())
+            link_view(link := scratch / f"repository-{index}", repository, self._settings)
             self._links[str(link)] = str(repository)
             command.append(f"--model-repository={link}")
         command += [
@@ -162,7 +166,9 @@ class TritonServer:
 
     def _wait_until_idle(self) -> None:
         """Once Triton is told to stop, a request can no longer move on to its next stage."""
-        deadline = time.monotonic() + _DRAIN_S
+        self._drain.begun.set()
+        time.sleep(self._drain.delay_s)
+        deadline = time.monotonic() + self._drain.timeout_s
         while time.monotonic() < deadline:
             time.sleep(0.3)  # Longer than the stages take to publish their counts.
             page = self._get(self.ports.metrics, "/metrics") or ""
@@ -188,7 +194,7 @@ class TritonServer:
                 self._wait_until_idle()
                 self._process.terminate()
                 with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_DRAIN_S)
+                    self._process.wait(_EXIT_S)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)

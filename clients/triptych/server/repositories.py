@@ -11,9 +11,12 @@ from pathlib import Path
 from triptych_contract.errors import TriptychError
 from triptych_contract.folders import cache_folder
 from triptych_contract.manifest import default_name, exports_in, read_manifest
+from triptych_contract.placement import check_ranks
+from triptych_contract.settings import Settings
 from triptych_export import STARTER, STARTER_FOLDER
 from triptych_export.staging import finish_interrupted_export
 
+_ALWAYS_BUILT_IN = ("context_tokens", "tensor_parallel", "pipeline_parallel")
 # On a GPU these shape the engines, or decide whether the gate can run at all.
 _BUILT_IN = ("max_batch_sequences", "max_batch_tokens", "max_encoder_tokens", "cuda_graphs")
 
@@ -25,7 +28,8 @@ def resolve(
     found: dict[Path, list[str]] = {}
     for repository in dict.fromkeys(_repository(argument, settings) for argument in arguments):
         for name in (names := exports_in(repository)):
-            read_manifest(repository, name)
+            manifest = read_manifest(repository, name)
+            check_ranks(manifest, Settings().changed({**manifest.settings, **(settings or {})}))
             if any(name in others for others in found.values()):
                 raise TriptychError(
                     f"two exports are named {name}; export one of them with another --name"
@@ -40,7 +44,7 @@ def cached_export(source: str, settings: Mapping[str, int] | None = None) -> Pat
     flags = [
         f"--set={key}={value}"
         for key, value in sorted((settings or {}).items())
-        if key == "context_tokens" or (gpu and key in _BUILT_IN)
+        if key in _ALWAYS_BUILT_IN or (gpu and key in _BUILT_IN)
     ]
     repository = cache_folder() / f"{default_name(source)}-{_fingerprint(source, [*gpu, *flags])}"
     finish_interrupted_export(repository)

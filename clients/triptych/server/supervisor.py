@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import NoReturn
 
 from triptych.api.running import running_api
+from triptych.server.draining import Drain
 from triptych.server.ports import API_PORT, Ports
 from triptych.server.process import TritonServer
 from triptych.server.repositories import resolve
@@ -25,18 +26,19 @@ def serve(
     api_port: int | None = None,
     api_key: str | None = None,
     reloads: bool = False,
+    drain: Drain | None = None,
 ) -> NoReturn:
     """Runs until an exception, such as the one that a signal raises, takes Triton down.
 
     With no `api_port`, the API has its usual one if that is free. With 0 there is no API.
     """
     with ExitStack() as stack:
-        address = ""
+        address, drain = "", drain or Drain()
         if listener := _api_listener(ports, api_port, api_key):
             stack.enter_context(listener)
-            stack.enter_context(running_api(listener, ports.url(ports.grpc), api_key))
+            stack.enter_context(running_api(listener, ports.url(ports.grpc), api_key, drain.begun))
             address = f", API http://{ports.url(listener.getsockname()[1])}"
-        _supervise(arguments, ports, settings, address, reloads)
+        _supervise(arguments, ports, settings, address, reloads, drain)
 
 
 def _api_listener(ports: Ports, port: int | None, key: str | None) -> socket.socket | None:
@@ -61,6 +63,7 @@ def _supervise(
     settings: Mapping[str, int],
     api_address: str,
     reloads: bool,
+    drain: Drain,
 ) -> NoReturn:
     ports.check_free()
     repositories = resolve(arguments, settings)
@@ -79,7 +82,7 @@ def _supervise(
     faults: list[float] = []
     while True:
         say("Starting Triton")
-        with TritonServer(list(repositories), ports, settings, reloads) as server:
+        with TritonServer(list(repositories), ports, settings, reloads, drain) as server:
             say(
                 f"Ready: {names} on HTTP {ports.url(ports.http)}, gRPC {ports.url(ports.grpc)}, "
                 f"metrics {ports.url(ports.metrics)}{api_address}"

@@ -37,6 +37,13 @@ class _Base:
         else:
             self._channel = library.insecure_channel(connection.url, options)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        # One request and the stream's end go out together. Sent as a stream, they would take a
+        # thread, and in asyncio a refusal that came between them would lose its status.
+        self._stream = self._channel.unary_stream(
+            "/inference.GRPCInferenceService/ModelStreamInfer",
+            service_pb2.ModelInferRequest.SerializeToString,
+            service_pb2.ModelStreamInferResponse.FromString,
+        )
         self._connection = connection
         metadata = tuple((key.lower(), value) for key, value in connection.headers.items())
         self._with = {"timeout": connection.timeout_s, "metadata": metadata}
@@ -78,7 +85,7 @@ class Grpc(_Base):
             return read_response(self._stub.ModelInfer(request, **self._with))
 
     def stream(self, request: Any) -> Generator[Outputs, None, None]:
-        call = self._stub.ModelStreamInfer(iter([request]), **self._with)
+        call = self._stream(request, **self._with)
         try:
             with self._explained():
                 yield from map(_piece, call)
@@ -114,7 +121,7 @@ class AsyncGrpc(_Base):
             return read_response(await self._stub.ModelInfer(request, **self._with))
 
     async def stream(self, request: Any) -> AsyncGenerator[Outputs, None]:
-        call = self._stub.ModelStreamInfer(iter([request]), **self._with)
+        call = self._stream(request, **self._with)
         try:
             with self._explained():
                 async for response in call:

@@ -37,7 +37,7 @@ def _simulated(manifest: Manifest) -> bool:
 
 def _settings(manifest: Manifest) -> Settings:
     """On a GPU the export's own, which also shows that its cache and CUDA graphs fit."""
-    stored = Settings().changed(manifest.settings)
+    stored = replace(Settings().changed(manifest.settings), remote_ranks=0)
     if manifest.runtime != "onnxruntime" and gpu_name():
         return stored
     return replace(stored, max_batch_sequences=min(stored.max_batch_sequences, _CPU_SLOTS))

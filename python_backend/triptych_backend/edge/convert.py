@@ -2,9 +2,7 @@
 
 import difflib
 import json
-import os
 import re
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,11 +11,9 @@ import numpy.typing as npt
 import triton_python_backend_utils as pb_utils
 
 from triptych_backend.arrays import Tensors
-from triptych_backend.runtime.protocol import DeviceLost
 from triptych_contract.errors import InternalError, InvalidRequest, RequestError, quote
 from triptych_contract.tensors import NUMPY_TYPES, TensorSpec
 
-_LAST_ANSWERS_S = 1
 # Request parameters that belong to Triton's protocol rather than to a model.
 _TRITONS_OWN = re.compile(
     r"triton_\w+|sequence_(id|start|end)|binary_data_output|priority|timeout|trace(parent|state)"
@@ -58,9 +54,6 @@ def make_response(outputs: Tensors, specs: Mapping[str, TensorSpec]) -> Any:
 
 
 def make_error(error: RequestError) -> Any:
-    if isinstance(error, DeviceLost):
-        # Triton would stay ready with a stage that can only fail. `serve` restarts one that exits.
-        threading.Timer(_LAST_ANSWERS_S, os._exit, [1]).start()
     code = getattr(pb_utils.TritonError, error.triton_code)
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(error.to_wire(), code))
 

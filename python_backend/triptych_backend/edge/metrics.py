@@ -1,6 +1,7 @@
 """A stage's own counts on Triton's metrics port. Triton's do not see work done after `execute`."""
 
 import logging
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -21,6 +22,10 @@ _DESCRIPTIONS = {
     "cache_tokens": "The cache's room",
     "steps_total": "Forward steps of the language model or encoder",
     "rows_total": "Token and image rows that the language model or encoder has read",
+    "reused_rows_total": "Prompt rows that came from the prefix cache",
+    "drafted_tokens_total": "Tokens that were guessed ahead",
+    "accepted_tokens_total": "Those guesses that were right",
+    "rank_weight_bytes": "The most weights that one rank of the language model holds",
     "padding_rows_total": "Rows of padding that the encoder has read beside them",
     "running_sequences": "Sequences that hold a cache slot",
     "waiting_sequences": "Sequences waiting for cache room",
@@ -74,7 +79,10 @@ class MetricsPublisher:
                 description=_DESCRIPTIONS[name],
                 kind=kinds.HISTOGRAM if name in self._timings else kind,
             )
-        labels = {"model": model} | ({"outcome": outcome} if outcome else {})
+        # Triton crashes when two processes share a metric and one ends, as in a reload.
+        labels = {"model": model, "pid": str(os.getpid())} | (
+            {"outcome": outcome} if outcome else {}
+        )
         buckets = {"buckets": _SECONDS} if name in self._timings else {}
         return self._families[name].Metric(labels=labels, **buckets)
 
@@ -87,8 +95,6 @@ class MetricsPublisher:
                     for _ in range(len(seen)):
                         metric.observe(seen.popleft())
                     continue
-                # After a reload, the new stage shares each gauge with this one.
-                value = 0 if last and "_total" not in name else values[name]
-                if change := value - sent[name]:
+                if change := values[name] - sent[name]:
                     metric.increment(change)
-                    sent[name] = value
+                    sent[name] = values[name]

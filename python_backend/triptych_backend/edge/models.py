@@ -14,6 +14,7 @@ from triptych_backend.edge.bls import Caller
 from triptych_backend.edge.convert import make_error, make_response, read_request
 from triptych_backend.edge.ledger import Ledger
 from triptych_backend.edge.metrics import MetricsPublisher
+from triptych_backend.edge.process import exit_when_the_device_is_lost, take_gpus
 from triptych_backend.edge.reply import TritonReply
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.inputs import byte_size
@@ -52,6 +53,8 @@ class _Model:
         manifest = read_manifest(repository, name)
         overrides = parse_settings(os.environ.get(OVERRIDES_VARIABLE, "").split())
         settings = Settings().changed({**manifest.settings, **overrides})
+        take_gpus(settings, self.role, int(args["model_instance_name"].rpartition("_")[2]))
+        exit_when_the_device_is_lost()
         stage = layout.stages(manifest)[self.role]
         self.inputs = [spec.name for spec in stage.inputs]
         self.outputs = {spec.name: spec for spec in stage.outputs}

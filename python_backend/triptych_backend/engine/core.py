@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from itertools import chain, islice
 from typing import Any
 
+from triptych_backend.engine.drafts import least_chance
 from triptych_backend.engine.job import Job
+from triptych_backend.engine.prefixes import PrefixCache
 from triptych_backend.engine.scheduler import Entry, Scheduler
-from triptych_backend.runtime.protocol import Decoder, DeviceLost, SegmentOutput
+from triptych_backend.runtime.protocol import BLOCK_ROWS, Decoder, DeviceLost, SegmentOutput
 from triptych_contract.errors import Cancelled, InternalError, RequestError
 from triptych_contract.settings import Settings
 
@@ -26,6 +28,10 @@ class Engine:
         self.num_steps = 0
         self.num_rows = 0
         self.num_sequences = 0
+        self.num_reused = self.num_drafted = self.num_accepted = 0
+        self._prefixes = PrefixCache(decoder)
+        wanted = decoder.traits.draft_tokens if settings.draft_tokens < 0 else settings.draft_tokens
+        self._most_guesses = min(wanted, settings.max_batch_tokens - 1)
 
     @property
     def busy(self) -> bool:
@@ -33,16 +39,21 @@ class Engine:
 
     def add(self, job: Job[Any]) -> None:
         longest = len(job.prompt) + job.max_new_tokens
+        job.prefix_keys = self._prefixes.worth_keeping(job.prefix_keys)
         self.scheduler.add(Entry(job, len(job.prompt), job.num_slots * longest, job.num_slots))
 
     def step(self) -> None:
         self._drop_cancelled(self._due_for_a_poll())
         while admitted := self.scheduler.admit():
             self._drop_cancelled([admitted])
-        if not (plan := self.scheduler.plan()):
+        if not (plan := self.scheduler.plan(self._reuse_prefixes())):
             return
         self.num_steps += 1
         try:
+            if self._most_guesses:
+                least = least_chance(sum(plan.values()))
+                for entry in plan:
+                    entry.owner.guess(least, self._most_guesses)
             shares = [
                 entry.owner.segments(entry.slots, entry.num_cached, entry.num_cached + count)
                 for entry, count in plan.items()
@@ -62,7 +73,25 @@ class Engine:
         for entry in [*self.scheduler.running, *self.scheduler.waiting]:
             self._end(entry, error)
 
+    def _reuse_prefixes(self) -> set[JobEntry]:
+        """Gives those that should wait, because an older one is about to read their next block."""
+        held_back, being_read = set(), set()
+        for entry in [one for one in self.scheduler.running if one.num_prompt_left]:
+            keys, before = entry.owner.prefix_keys, entry.num_cached
+            try:
+                entry.num_cached = self._prefixes.restore(keys, entry.slots[0], before)
+            except Exception as error:
+                self._failed(entry, error)
+                continue
+            self.num_reused += entry.num_cached - before
+            for key in keys[entry.num_cached // BLOCK_ROWS :][:1]:
+                if key in being_read:
+                    held_back.add(entry)
+                being_read.add(key)
+        return held_back
+
     def _record(self, entry: JobEntry, count: int, outputs: list[SegmentOutput]) -> None:
+        job, in_prompt = entry.owner, entry.num_prompt_left
         entry.num_cached += count
         self.num_sequences += len(outputs)
         self.num_rows += count * len(outputs)
@@ -71,13 +100,23 @@ class Engine:
                 self._end(entry, InternalError("the language model gave NaN or infinity"))
                 return
         try:
-            done = entry.owner.advance(entry.num_cached, outputs)
+            if in_prompt:
+                self._prefixes.keep(job.prefix_keys, entry.slots[0], entry.num_cached)
+            done = job.advance(entry.num_cached, outputs)
         except Exception as error:
-            _log.exception("a request failed")
-            self._end(entry, InternalError(repr(error)))
+            self._failed(entry, error)
             return
+        if job.guesses:
+            entry.num_cached += job.num_accepted
+            self.num_rows += job.num_accepted
+            self.num_drafted += len(job.guesses)
+            self.num_accepted += job.num_accepted
         if done:
             self._end(entry)
+
+    def _failed(self, entry: JobEntry, error: Exception) -> None:
+        _log.exception("a request failed")
+        self._end(entry, error if isinstance(error, DeviceLost) else InternalError(repr(error)))
 
     def _due_for_a_poll(self) -> list[JobEntry]:
         """Asking Triton is a round trip to its process, so running sequences take turns by halves.

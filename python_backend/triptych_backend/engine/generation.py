@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from tokenizers import Tokenizer
 
 from triptych_backend.arrays import Floats
+from triptych_backend.engine.drafts import Drafter
 from triptych_backend.engine.job import Job, Listener, Prompt
+from triptych_backend.engine.prefixes import block_keys
 from triptych_backend.engine.repeats import NoRepeat, as_history
 from triptych_backend.engine.sampling import Sampler, Sampling, TokenScore, score
 from triptych_backend.engine.text import Detokenizer, StopScanner
-from triptych_backend.runtime.protocol import Pick, Segment, SegmentOutput
+from triptych_backend.runtime.picking import pick_token
+from triptych_backend.runtime.protocol import BLOCK_ROWS, Pick, Segment, SegmentOutput
 
 
 @dataclass(frozen=True)
@@ -128,20 +131,36 @@ class GenerationJob(Job[Piece]):
         self._options = options
         self._num_prompt = prompt.num_image_rows + len(self.ids)
         self._writer = Writer(prompt, options, tokenizer)
+        self._drafter: Drafter | None = None
+        if prompt.start_id is None and not options.prompt_logprobs:
+            # Two rows are left to read: one alone would take a kernel that rounds differently.
+            ends = range(BLOCK_ROWS, self._num_prompt - 1, BLOCK_ROWS)
+            self.prefix_keys = block_keys(Job.segment(self, 0, n - BLOCK_ROWS, n) for n in ends)
+
+    def guess(self, least_chance: float, most: int) -> None:
+        options, written = self._options, self._writer.piece.num_output_tokens
+        self._drafter = self._drafter or Drafter(bool(options.sampling.temperature))
+        if written and self.num_slots == 1:
+            most = min(most, options.max_tokens - written - 1)
+            self.guesses = self._drafter.guess(self.ids, least_chance, most)
 
     def segment(self, slot: int, start: int, end: int) -> Segment:
+        if guesses := self.guesses:
+            return Segment(slot, start, [self.ids[-1], *guesses], num_logits=1 + len(guesses))
         segment, options = super().segment(slot, start, end), self._options
         if options.prompt_logprobs and start < self._num_prompt:
             segment.num_logits = max(0, end - max(start, self.prompt.num_image_rows))
         if end >= self._num_prompt and options.max_tokens:
             segment.pick = self._writer.next_pick()
-            segment.continues = end - self._num_prompt + 1 < options.max_tokens
+            more = end - self._num_prompt + 1 < options.max_tokens
+            segment.continues = more and not self._drafter
             if options.logprobs:
                 segment.num_logits = segment.num_logits or 1
         return segment
 
     def advance(self, end: int, outputs: Sequence[SegmentOutput]) -> bool:
-        if outputs[0].logits is not None:
+        self.num_accepted = 0
+        if outputs[0].logits is not None and end <= self._num_prompt:
             self._score_prompt(end, outputs[0].logits)
         if end < self._num_prompt:
             return False
@@ -156,9 +175,18 @@ class GenerationJob(Job[Piece]):
 
     def _extend(self, outputs: Sequence[SegmentOutput]) -> None:
         (output,) = outputs
-        assert output.token is not None
-        self.ids.append(output.token)
-        self._writer.write(output.token, output.logits)
+        if not self.guesses:
+            assert output.token is not None
+            self.ids.append(output.token)
+            self._writer.write(output.token, output.logits)
+            return
+        assert output.logits is not None
+        for logits, guess in zip(output.logits, [*self.guesses, None], strict=True):
+            self.ids.append(token := pick_token(logits, self._writer.next_pick()))
+            self._writer.write(token, logits[None])
+            if token != guess or self._writer.piece.finish_reason:
+                return
+            self.num_accepted += 1
 
     def _score_prompt(self, end: int, rows: Floats) -> None:
         for position, logits in enumerate(rows, end - len(rows)):

@@ -53,12 +53,20 @@ class Prompt:
 
 class Job(ABC, Generic[Result]):
     num_slots = 1
+    # Of the prompt's blocks whose outputs it does not need, so that they can come from a cache.
+    prefix_keys: Sequence[bytes] = ()
+    # Of the last step: the guesses that it added to its row, and how many of them were right.
+    guesses: Sequence[int] = ()
+    num_accepted = 0
 
     def __init__(self, prompt: Prompt, max_new_tokens: int, listener: Listener[Result]) -> None:
         self.prompt = prompt
         self.max_new_tokens = max_new_tokens
         self.listener = listener
         self.ids = [*prompt.ids] if prompt.start_id is None else [*prompt.ids, prompt.start_id]
+
+    def guess(self, least_chance: float, most: int) -> None:
+        """Called before every `segments`, or never."""
 
     def segments(self, slots: Sequence[int], start: int, end: int) -> list[Segment]:
         return [self.segment(slots[0], start, end)]

@@ -7,6 +7,7 @@ admitted, so it can always finish and nothing is ever preempted.
 
 import heapq
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -61,10 +62,12 @@ class Scheduler(Generic[Owner]):
         self.running.append(entry)
         return entry
 
-    def plan(self) -> dict[Entry[Owner], int]:
+    def plan(self, held_back: Container[Entry[Owner]] = ()) -> dict[Entry[Owner], int]:
         """How many rows each sequence gets in the next step."""
         rows = {entry: 1 for entry in self.running if not entry.num_prompt_left}
-        prompts = [entry for entry in self.running if entry.num_prompt_left]
+        prompts = [
+            entry for entry in self.running if entry.num_prompt_left and entry not in held_back
+        ]
         if not prompts:
             return rows
         budget = self.settings.max_batch_tokens

@@ -2,10 +2,13 @@
 
 import math
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import count
 
 import numpy as np
 
+from triptych_backend.runtime.protocol import BLOCK_ROWS
 from triptych_contract.manifest import LanguageSpec
 
 # Touching fresh pages costs milliseconds a request, so a slot that held no more than this keeps
@@ -20,7 +23,7 @@ class KvCache:
     So the scheduler's token budget, not the number of slots, bounds the resident size.
     """
 
-    def __init__(self, spec: LanguageSpec, slots: int, capacity: int) -> None:
+    def __init__(self, spec: LanguageSpec, slots: int, capacity: int, kept_bytes: int = 0) -> None:
         shape = (2 * spec.layers, slots, spec.heads, capacity, spec.head_size)
         no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
         self._memory = mmap.mmap(-1, 4 * math.prod(shape), mmap.MAP_PRIVATE | no_reserve)
@@ -29,6 +32,17 @@ class KvCache:
         self.tensors = np.frombuffer(self._memory, np.float32).reshape(shape)
         self.lengths = [0] * slots
         self._kept_tokens = _KEPT_BYTES // self.tensors[:, 0, :, 0].nbytes
+        block = (*shape[:1], spec.heads, BLOCK_ROWS, spec.head_size)
+        self.blocks = np.empty((kept_bytes // (4 * math.prod(block)), *block), np.float32)
+
+    def keep(self, slot: int, start: int, blocks: Sequence[int]) -> None:
+        for row, block in zip(count(start, BLOCK_ROWS), blocks):
+            self.blocks[block] = self.tensors[:, slot, :, row : row + BLOCK_ROWS]
+
+    def restore(self, slot: int, start: int, blocks: Sequence[int]) -> None:
+        for row, block in zip(count(start, BLOCK_ROWS), blocks):
+            self.tensors[:, slot, :, row : row + BLOCK_ROWS] = self.blocks[block]
+        self.lengths[slot] = start + BLOCK_ROWS * len(blocks)
 
     def copy(self, source: int, target: int, rows: slice) -> None:
         self.tensors[:, target, :, rows] = self.tensors[:, source, :, rows]

@@ -14,10 +14,16 @@ from triptych_backend.runtime.protocol import Decoder, Encoder, Graph, GridGraph
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import RUNTIMES, Manifest
+from triptych_contract.placement import check_ranks
 from triptych_contract.settings import Settings
 
 
 def load_decoder(repository: Path, manifest: Manifest, settings: Settings) -> Decoder:
+    check_ranks(manifest, settings)
+    if settings.ranks > 1:
+        from triptych_backend.runtime.device.parallel.decoder import ParallelDecoder
+
+        return ParallelDecoder(repository, manifest, settings)
     if _on_device(manifest, "language_model"):
         from triptych_backend.runtime.device import loading
 

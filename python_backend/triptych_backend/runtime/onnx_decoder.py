@@ -4,6 +4,7 @@ Matrix products see the rows of all sequences packed together. Attention sees th
 line for each slot in a range, padded to the longest segment.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -16,13 +17,14 @@ from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.runtime.kv_cache import KvCache
 from triptych_backend.runtime.onnx_graph import open_session
 from triptych_backend.runtime.picking import pick_token
-from triptych_backend.runtime.protocol import Segment, SegmentOutput
+from triptych_backend.runtime.protocol import Segment, SegmentOutput, Traits
 from triptych_contract.layout import TOKEN_EMBEDDINGS_FILE
 from triptych_contract.manifest import LanguageSpec
 from triptych_contract.settings import Settings
 
 # A further run reads all the weights again, which costs about as much as this many empty cells.
 _CELLS_PER_RUN = 192
+_DRAFT_TOKENS = 7
 
 
 def group_into_runs(segments: Sequence[Segment]) -> list[list[Segment]]:
@@ -54,17 +56,27 @@ class OnnxDecoder:
         # The graph may pad its heads to a size that the kernel takes.
         shapes = {one.name: one.shape for one in self._session.get_inputs()}
         spec = replace(spec, head_size=shapes["cache.0"][-1])
-        self._cache = KvCache(spec, settings.max_batch_sequences, capacity)
+        self._cache = KvCache(
+            spec, settings.max_batch_sequences, capacity, settings.prefix_cache_bytes
+        )
+        self.traits = Traits(len(self._cache.blocks), draft_tokens=_DRAFT_TOKENS)
+        self.graph_seconds = 0.0
         self._binding = lru_cache(maxsize=64)(self._bind_cache)
 
     def release(self, slot: int) -> None:
         self._cache.release(slot)
 
+    def keep(self, slot: int, start: int, blocks: Sequence[int]) -> None:
+        self._cache.keep(slot, start, blocks)
+
+    def restore(self, slot: int, start: int, blocks: Sequence[int]) -> None:
+        self._cache.restore(slot, start, blocks)
+
     def run(self, segments: Sequence[Segment]) -> list[SegmentOutput]:
         for one in segments:
             if one.fork:
                 self._cache.copy(one.fork[0], one.slot, slice(one.fork[1], one.start))
-        decoding = all(len(segment) == 1 for segment in segments)
+        decoding = all(len(segment) <= 1 + _DRAFT_TOKENS for segment in segments)
         by_slot: dict[int, SegmentOutput] = {}
         for run in [list(segments)] if decoding else group_into_runs(segments):
             by_slot.update(zip([one.slot for one in run], self._forward(run), strict=True))
@@ -109,7 +121,9 @@ class OnnxDecoder:
         binding.bind_output("logits", *_in_place(logits))
         for segment in run:
             self._cache.lengths[segment.slot] = segment.start + len(segment)
+        began = time.perf_counter()
         self._session.run_with_iobinding(binding)
+        self.graph_seconds += time.perf_counter() - began
         return [
             segment_output(segment, hidden[row_end - len(segment) : row_end], logits[:logit_end])
             for segment, row_end, logit_end in zip(

@@ -16,6 +16,7 @@ LARGEST_LOGIT = 1e30
 STRIDE = 0x9E3779B97F4A7C15
 ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 RANDOM_BITS = 23  # With a half added they are still exact in fp32, and strictly inside (0, 1).
+_LEAST_TIME = 0.9 * 2.0 ** -(RANDOM_BITS + 1)
 
 
 def penalised(logits: Floats, pick: Pick) -> Floats:
@@ -37,10 +38,15 @@ def pick_token(logits: Floats, pick: Pick) -> int:
         weights = np.exp((logits - logits.max()) / np.float32(pick.temperature))
     if 0 < pick.top_k < len(logits):
         weights[logits < np.partition(logits, -pick.top_k)[-pick.top_k]] = 0
-    if pick.top_p < 1 and len(falling := np.sort(weights[weights > 0])[::-1]):
-        mass = falling.cumsum(dtype=np.float64)
-        weights[weights < falling[np.searchsorted(mass, pick.top_p * mass[-1])]] = 0
-    (runners,) = weights.nonzero()
+    if pick.top_p < 1:
+        total = weights.sum(dtype=np.float64)
+        # All the others together weigh less than what is cut off.
+        falling = np.sort(weights[weights >= (1 - pick.top_p) * total / (2 * len(weights))])[::-1]
+        last = np.searchsorted(falling.cumsum(dtype=np.float64), pick.top_p * total)
+        weights[weights < falling[min(last, len(falling) - 1)]] = 0
+    # Only those that could beat the favourite, whose weight is 1, need a time.
+    (favourite,) = _times(pick.key, weights.argmax(keepdims=True))
+    (runners,) = (weights >= _LEAST_TIME / favourite).nonzero()
     return int(runners[(weights[runners] / _times(pick.key, runners)).argmax()])
 
 

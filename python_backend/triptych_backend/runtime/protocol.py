@@ -1,5 +1,6 @@
 """What the engine and the stages need from a runtime."""
 
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -10,9 +11,17 @@ import numpy.typing as npt
 from triptych_backend.arrays import Floats, Tensors
 from triptych_contract.errors import InternalError
 
+BLOCK_ROWS = 16  # Of a kept prefix.
+
+device_lost = threading.Event()
+
 
 class DeviceLost(InternalError):
     """Every later call in this process would fail too, so the stage must be started again."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        device_lost.set()
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,8 @@ class Segment:
 
     `continues` promises that the slot's next segment, if it has one, is that token alone.
 
+    A segment may start before the end of the slot's last one, whose later rows are then forgotten.
+
     With `fork`, (another slot, a row), the cached rows from that one on are first copied from the
     other slot, which must not itself be forked into in this step.
 
@@ -76,12 +87,33 @@ class SegmentOutput:
     logits: Floats | None = None
 
 
+@dataclass(frozen=True)
+class Traits:
+    """A decoder has room to keep `num_blocks` of prefixes, which pays from `least_reused` rows on.
+
+    `draft_tokens` is how many to guess ahead by default. `weight_bytes` is a rank's, if known.
+    """
+
+    num_blocks: int
+    least_reused: int = 0
+    draft_tokens: int = 0
+    weight_bytes: int = 0
+
+
 class Decoder(Protocol):
+    traits: Traits
+
     def run(self, segments: Sequence[Segment]) -> list[SegmentOutput]:
         """Advance these sequences, each in a slot of its own. Outputs keep their order."""
 
     def release(self, slot: int) -> None:
         """The slot's sequence has ended."""
+
+    def keep(self, slot: int, start: int, blocks: Sequence[int]) -> None:
+        """Copy the slot's cached rows, from `start` on, into these blocks."""
+
+    def restore(self, slot: int, start: int, blocks: Sequence[int]) -> None:
+        """The reverse: as if the slot had read those rows itself."""
 
 
 class Graph(Protocol):

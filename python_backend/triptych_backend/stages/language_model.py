@@ -78,6 +78,14 @@ class LanguageModelStage:
         return {
             "steps_total": self._engine.num_steps,
             "rows_total": self._engine.num_rows,
+            "reused_rows_total": self._engine.num_reused,
+            "drafted_tokens_total": self._engine.num_drafted,
+            "accepted_tokens_total": self._engine.num_accepted,
+            **(
+                {"rank_weight_bytes": held}
+                if (held := self._engine.decoder.traits.weight_bytes)
+                else {}
+            ),
             "stepped_sequences_total": self._engine.num_sequences,
             "cache_tokens": scheduler.settings.cache_tokens,
             **self._tally.counts,

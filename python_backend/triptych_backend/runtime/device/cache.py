@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from triptych_backend.runtime.protocol import BLOCK_ROWS
 from triptych_contract.manifest import LanguageSpec
 from triptych_contract.step_shapes import StepShapes, bucket
 
@@ -15,10 +16,16 @@ class DeviceCache:
     """
 
     def __init__(
-        self, spec: LanguageSpec, shapes: StepShapes, dtype: torch.dtype, where: torch.device
+        self,
+        spec: LanguageSpec,
+        shapes: StepShapes,
+        dtype: torch.dtype,
+        where: torch.device,
+        num_blocks: int = 0,
     ) -> None:
         size = (2 * spec.layers, shapes.lines, spec.heads, shapes.capacity, spec.head_size)
         self.tensors = torch.zeros(size, dtype=dtype, device=where)
+        self._blocks = self.tensors.new_empty(size[0], spec.heads, num_blocks, BLOCK_ROWS, size[-1])
         self.line_of: dict[int, int] = {}
         self.lengths = [0] * shapes.lines
         # For an encoder and a decoder: how many of each line's first rows are the source's.
@@ -30,7 +37,18 @@ class DeviceCache:
         """Note that this slot's sequence is about to have `length` rows."""
         if (line := self.line_of.get(slot)) is None:
             line = self.line_of[slot] = self.lengths.index(0)
-        self.lengths[line] = length
+        self.lengths[line] = max(self.lengths[line], length)  # Wrong guesses need clearing too.
+
+    def keep(self, slot: int, start: int, blocks: Tensor) -> None:
+        self._blocks[:, :, blocks] = self._in_blocks(slot, start, len(blocks))
+
+    def restore(self, slot: int, start: int, blocks: Tensor) -> None:
+        self.claim(slot, start + BLOCK_ROWS * len(blocks))
+        self._in_blocks(slot, start, len(blocks)).copy_(self._blocks[:, :, blocks])
+
+    def _in_blocks(self, slot: int, start: int, count: int) -> Tensor:
+        rows = self.tensors[:, self.line_of[slot]].narrow(2, start, count * BLOCK_ROWS)
+        return rows.view(*rows.shape[:2], count, BLOCK_ROWS, -1)
 
     def fork(self, source: int, target: int, rows: slice) -> None:
         self._copy(self.line_of[source], self.line_of[target], rows)

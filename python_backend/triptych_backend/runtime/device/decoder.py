@@ -17,8 +17,8 @@ from triptych_backend.runtime.device.grid_graph import DeviceGridGraph
 from triptych_backend.runtime.device.hardware import Device
 from triptych_backend.runtime.device.results import Placed, Results
 from triptych_backend.runtime.device.source import read_sources
-from triptych_backend.runtime.device.step import LanguageNetwork, Step, StepOutputs
-from triptych_backend.runtime.protocol import Segment, SegmentOutput
+from triptych_backend.runtime.device.step import LanguageNetwork, Step, StepOutputs, Table
+from triptych_backend.runtime.protocol import BLOCK_ROWS, Segment, SegmentOutput, Traits
 from triptych_contract.grid_shapes import into_grids
 from triptych_contract.manifest import LanguageSpec
 from triptych_contract.step_shapes import Kind, StepShape, StepShapes
@@ -36,18 +36,32 @@ class DeviceDecoder:
     def __init__(
         self,
         network: LanguageNetwork,
-        table: Floats,
+        table: Floats | Table,
         spec: LanguageSpec,
         shapes: StepShapes,
         device: Device,
         encoder: DeviceGridGraph | None = None,
+        prefix_bytes: int = 0,
     ) -> None:
         self._encoder = encoder
         self._network = network
         self._shapes = shapes
         self._device = device
-        self._table = device.upload(table).to(network.embeds_dtype)
-        self._cache = DeviceCache(spec, shapes, network.cache_dtype, device.where)
+        self._table: Table = (
+            device.upload(table).to(network.embeds_dtype)
+            if isinstance(table, np.ndarray)
+            else table
+        )
+        row_bytes = 2 * spec.layers * spec.heads * spec.head_size * network.cache_dtype.itemsize
+        self.traits = Traits(
+            0 if encoder else prefix_bytes // (BLOCK_ROWS * row_bytes),
+            # A shorter prompt has a CUDA graph, and the rest of one has none. Nor have guesses.
+            least_reused=shapes.prompt_columns if device.captures else 0,
+            weight_bytes=network.weight_bytes and network.weight_bytes + self._table.nbytes,
+        )
+        self._cache = DeviceCache(
+            spec, shapes, network.cache_dtype, device.where, self.traits.num_blocks
+        )
         self._next_ids = torch.zeros(shapes.lines, dtype=torch.int64, device=device.where)
         self._ahead: _Ahead | None = None
         self._steps: dict[StepShape, Step] = {}
@@ -60,6 +74,14 @@ class DeviceDecoder:
             self._ahead.lines.pop(slot, None)
         with self._device.active():
             self._cache.release(slot)
+
+    def keep(self, slot: int, start: int, blocks: Sequence[int]) -> None:
+        with self._device.active():
+            self._cache.keep(slot, start, self._device.upload(np.array(blocks)))
+
+    def restore(self, slot: int, start: int, blocks: Sequence[int]) -> None:
+        with self._device.active():
+            self._cache.restore(slot, start, self._device.upload(np.array(blocks)))
 
     def run(self, segments: Sequence[Segment]) -> list[SegmentOutput]:
         ahead, self._ahead = self._ahead, None

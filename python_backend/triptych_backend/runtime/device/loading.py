@@ -44,7 +44,7 @@ def load_decoder(
 ) -> DeviceDecoder:
     path = layout.graph_path(repository, manifest.name, "language_model")
     shapes = StepShapes(manifest.language, settings)
-    with _loading(manifest, settings) as device:
+    with on_the_device(manifest, settings) as device:
         network: LanguageNetwork
         if layout.runtime_of(manifest, "language_model") == "tensorrt":
             _check_profiles(manifest, shapes)
@@ -56,7 +56,9 @@ def load_decoder(
         encoder = None
         if manifest.language.reads_source:
             encoder = _grid_graph(repository, manifest, "source_encoder", device, open_engine)
-        return DeviceDecoder(network, table, manifest.language, shapes, device, encoder)
+        return DeviceDecoder(
+            network, table, manifest.language, shapes, device, encoder, settings.prefix_cache_bytes
+        )
 
 
 def load_grid_graph(
@@ -66,7 +68,7 @@ def load_grid_graph(
     settings: Settings,
     open_engine: OpenEngine = TensorRtEngine,
 ) -> DeviceGridGraph:
-    with _loading(manifest, settings) as device:
+    with on_the_device(manifest, settings) as device:
         return _grid_graph(repository, manifest, graph, device, open_engine)
 
 
@@ -106,7 +108,7 @@ def load_chain(
             return TensorRtImageNetwork(engine, layout.IMAGE_GRAPH_TENSORS[graph], device)
         return TorchImageNetwork(path.with_suffix(layout.MODULE_SUFFIX), device)
 
-    with _loading(manifest, settings) as device:
+    with on_the_device(manifest, settings) as device:
         return DeviceGraph(list(map(load, graphs)), item_shape, device, layout.max_batch(manifest))
 
 
@@ -117,7 +119,7 @@ def load_encoder(
     open_engine: OpenEngine = TensorRtEngine,
 ) -> TensorRtEncoder | TorchEncoder:
     path = layout.graph_path(repository, manifest.name, "encoder")
-    with _loading(manifest, settings) as device:
+    with on_the_device(manifest, settings) as device:
         if manifest.runtime == "torch":
             return TorchEncoder(path.with_suffix(layout.CHECKPOINT_SUFFIX), manifest, device)
         # A batch past the engine's own limits is run in parts.
@@ -129,7 +131,7 @@ def load_encoder(
 
 
 @contextmanager
-def _loading(manifest: Manifest, settings: Settings) -> Iterator[Device]:
+def on_the_device(manifest: Manifest, settings: Settings) -> Iterator[Device]:
     if manifest.runtime == "torch" and manifest.build.gpu and not gpu_name():
         _log.warning("%s was exported on a GPU and sees none, so runs on the CPU", manifest.name)
     gc.collect()  # Captured steps lie in reference cycles, and the gate loads try after try.

@@ -10,14 +10,14 @@ from triptych_backend.runtime import grids
 from triptych_backend.runtime.device.cache import DeviceCache
 from triptych_backend.runtime.device.grid_graph import DeviceGridGraph
 from triptych_backend.runtime.device.hardware import Device
-from triptych_backend.runtime.device.step import NOT_FINITE, StepOutputs
+from triptych_backend.runtime.device.step import NOT_FINITE, StepOutputs, Table
 from triptych_backend.runtime.protocol import Segment
 
 
 def read_sources(
     encoder: DeviceGridGraph,
     sources: Sequence[Segment],
-    table: Tensor,
+    table: Table,
     cache: DeviceCache,
     device: Device,
 ) -> StepOutputs:

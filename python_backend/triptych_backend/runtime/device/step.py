@@ -39,7 +39,23 @@ Forward = Callable[[Grid], tuple[Tensor, Tensor]]
 StepOutputs = tuple[Tensor, Tensor, Tensor]
 
 
+class Table(Protocol):
+    """Token embeddings, [vocab, width]: a tensor, or a rank's share that acts as the whole."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __getitem__(self, ids: Tensor, /) -> Tensor: ...
+
+
 class LanguageNetwork(Protocol):
+    weight_bytes: int  # 0 where it is not known.
     embeds_dtype: torch.dtype
     cache_dtype: torch.dtype
 
@@ -49,7 +65,7 @@ class LanguageNetwork(Protocol):
 
 class Step:
     def __init__(
-        self, shape: StepShape, forward: Forward, table: Tensor, spare_row: int, device: Device
+        self, shape: StepShape, forward: Forward, table: Table, spare_row: int, device: Device
     ) -> None:
         self.shape = shape
         self._forward = forward
@@ -63,7 +79,9 @@ class Step:
         self._cells = self._buffer[: 4 * cells].view(4, *grid).unbind()
         self._logit_rows = self._buffer[4 * cells :]
         self._image_rows = (
-            None if shape.kind is Kind.DECODE else table.new_zeros(*grid, table.shape[1])
+            None
+            if shape.kind is Kind.DECODE
+            else self._buffer.new_zeros(*grid, table.shape[1], dtype=table.dtype)
         )
         self._replay = None if shape.kind is Kind.CHUNK else device.capture(self._work)
 

@@ -23,6 +23,8 @@ class TensorRtLanguageNetwork:
     missing from the older releases that this builder serves.
     """
 
+    weight_bytes = 0
+
     def __init__(self, engine: Engine, shapes: StepShapes, device: Device) -> None:
         self._engine = engine
         self.embeds_dtype = engine.ports["embeds"].dtype

@@ -72,8 +72,10 @@ class _CachedCrossAttention(_CachedAttention):
 class TorchLanguageNetwork:
     _current: _CurrentStep
 
-    def __init__(self, path: Path, device: Device) -> None:
-        self._module, types = saved.load(path, device.where)
+    def __init__(self, path: Path, device: Device, share: saved.Share | None = None) -> None:
+        self._module, types = saved.load(path, device.where, share)
+        storages = (one.untyped_storage() for one in self._module.parameters())
+        self.weight_bytes = sum({one.data_ptr(): one.nbytes() for one in storages}.values())
         self.embeds_dtype, self.cache_dtype = types.stream, types.products
         for name, leaf in list(self._module.named_modules()):
             if isinstance(leaf, ops.CausalAttention):

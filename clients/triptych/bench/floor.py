@@ -1,0 +1,73 @@
+"""What GPT-2's steps cost with no server: its matrix products alone, and its graph alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from triptych_backend.engine.core import Engine
+from triptych_backend.engine.generation import GenerationJob, GenerationOptions
+from triptych_backend.engine.job import Prompt
+from triptych_backend.runtime.onnx_decoder import OnnxDecoder
+from triptych_contract import layout
+from triptych_contract.errors import RequestError
+from triptych_contract.manifest import LanguageSpec, read_manifest
+from triptych_contract.settings import Settings
+from triptych_export.graphs.int8 import WHOLE_ROWS
+from triptych_export.graphs.kernels import least_seconds, products
+
+_PROMPT_ROWS = 256
+_TRIES = 5
+
+
+class Floor:
+    """With the better int8 kernel for each size, and a step for each token."""
+
+    def __init__(self, spec: LanguageSpec) -> None:
+        # A block has as many weights as one and a half of its MLP.
+        blocks = [(4 * spec.width, spec.width), (spec.width, 4 * spec.width)] * (
+            3 * spec.layers // 2
+        )
+        self._blocks, self._head = (
+            [products(shapes, block, threads=0) for block in (WHOLE_ROWS, 128)]
+            for shapes in (blocks, [(spec.vocab_size, spec.width)])
+        )
+        self._row_s = min(least_seconds(self._blocks, _PROMPT_ROWS, 2)) / _PROMPT_ROWS
+
+    def tokens_per_s(self, prompt_tokens: int, new_tokens: int, clients: int) -> float:
+        step_s = sum(
+            min(least_seconds(part, clients, _TRIES)) for part in (self._blocks, self._head)
+        )
+        return clients * new_tokens / (clients * prompt_tokens * self._row_s + new_tokens * step_s)
+
+
+class _Nobody:
+    def put(self, result: object) -> None:
+        pass
+
+    def fail(self, error: RequestError) -> None:
+        raise error
+
+    def cancelled(self) -> bool:
+        return False
+
+
+class GraphAlone:
+    """The server's own steps, without drafts, in this process."""
+
+    def __init__(self, repository: Path, name: str) -> None:
+        manifest = read_manifest(repository, name)
+        settings = Settings(draft_tokens=0, prefix_cache_bytes=0)
+        path = layout.graph_path(repository, name, "language_model")
+        self._decoder = OnnxDecoder(path, manifest.language, settings)
+        self._engine = Engine(self._decoder, settings)
+        self._tokenizer = Tokenizer.from_file(str(layout.tokenizer_path(repository, manifest)))
+
+    def seconds(self, prompts: Sequence[list[int]], new_tokens: int) -> float:
+        """Inside the graph, when these come at once."""
+        before, options = self._decoder.graph_seconds, GenerationOptions(new_tokens)
+        for ids in prompts:
+            self._engine.add(GenerationJob(Prompt(ids), options, self._tokenizer, _Nobody()))
+        while self._engine.busy:
+            self._engine.step()
+        return self._decoder.graph_seconds - before

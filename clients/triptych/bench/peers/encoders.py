@@ -1,0 +1,45 @@
+"""sentence-transformers, driven by lines of JSON. It runs in the peer's own environment.
+
+encoders.py SOURCE embed|score BACKEND[-int8]
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from typing import Any
+
+import numpy as np
+import sentence_transformers
+
+
+def load(source: str, task: str, variant: str, scratch: str) -> Any:
+    """The ONNX graph is optimised, or quantised, as sentence-transformers' manual advises."""
+    library: Any = sentence_transformers
+    kind = library.SentenceTransformer if task == "embed" else library.CrossEncoder
+    backend, _, int8 = variant.partition("-")
+    model = kind(source, backend=backend, device="cpu")
+    if backend != "onnx":
+        return model
+    model.save_pretrained(scratch)
+    if int8:
+        with open("/proc/cpuinfo") as file:
+            flags = file.read().split()
+        known = (("avx512_vnni",) * 2, ("avx512f", "avx512"), ("avx2",) * 2)
+        config = next((name for flag, name in known if flag in flags), "arm64")
+        library.export_dynamic_quantized_onnx_model(model, config, scratch, file_suffix="best")
+    else:
+        library.export_optimized_onnx_model(model, "O3", scratch, file_suffix="best")
+    return kind(scratch, backend="onnx", model_kwargs={"file_name": "onnx/model_best.onnx"})
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "w") as answers, tempfile.TemporaryDirectory() as folder:
+        os.dup2(2, 1)  # Libraries print.
+        peer = load(sys.argv[1], sys.argv[2], sys.argv[3], folder)
+        ask = peer.encode if sys.argv[2] == "embed" else peer.predict
+        for items, num_shown in map(json.loads, sys.stdin):
+            start, found = time.perf_counter(), ask(items)
+            answer = time.perf_counter() - start, np.asarray(found[:num_shown]).tolist()
+            print(json.dumps(answer), file=answers, flush=True)

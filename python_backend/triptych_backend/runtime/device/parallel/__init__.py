@@ -1,0 +1,1 @@
+"""One language model on several processes. The stage leads them, and holds no weights itself."""
