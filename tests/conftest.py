@@ -91,9 +91,15 @@ def tiny_export(tmp_path_factory, tiny_bridge, eyes_repository):
 
 @pytest.fixture(scope="session")
 def real_repository(tmp_path_factory):
-    """Real weights. The server's tests stand in for the gate on starter-fp32."""
+    """gpt2 and starter-fp32, in fp32. The server's tests stand in for their gate."""
     repository = tmp_path_factory.mktemp("real") / "models"
-    export("openai-community/gpt2", repository, ExportOptions(precision="fp32"))
-    export("starter", repository, ExportOptions("starter-fp32", precision="fp32", skip_verify=True))
-    export("starter", repository, ExportOptions())
+    for source, name in (("openai-community/gpt2", None), ("starter", "starter-fp32")):
+        export(source, repository, ExportOptions(name, precision="fp32", skip_verify=True))
+    return repository
+
+
+@pytest.fixture(scope="session")
+def starter_repository(tmp_path_factory):
+    """starter as a user gets it."""
+    export("starter", repository := tmp_path_factory.mktemp("starter") / "models", ExportOptions())
     return repository

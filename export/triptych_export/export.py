@@ -203,6 +203,7 @@ class _Job:
                     part.write(graph, precision)
                     labels[graph] = precision.label
             tried = replace(manifest, precisions=dict(labels))
+            write_manifest(tried, folder)  # The gate's ranks read it.
             found = self._check(part.names[0], folder, tried)
             if self._options.random_weights:
                 found = [one for one in found if one.name.endswith(RELATIVE_ERROR)]

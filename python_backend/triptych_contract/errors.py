@@ -7,6 +7,8 @@ as a message that starts with a fixed word, and `from_wire` recovers its class o
 import re
 from typing import ClassVar
 
+RAN_OUT = "the request's timeout ran out"
+
 
 class TriptychError(Exception):
     """A failure whose message alone tells the user what to do. Shown without a traceback."""

@@ -42,7 +42,8 @@ def test_metrics_count_tokens_times_and_outcomes(server):
         ]
 
     before = counts()
-    list(server.client.stream("words", "abc", max_tokens=5, ignore_eos=True))
+    unrepeated = {"ignore_eos": True, "presence_penalty": 2, "repetition_penalty": 10}
+    list(server.client.stream("words", "abc", max_tokens=5, **unrepeated))
     server.client.generate("words", "ab", max_tokens=1)
     server.post("words", "generate", {"max_tokens": -1})
     assert np.subtract(counts(), before).tolist() == [2, 1, 0, 5, 6, 6, 2, 1]

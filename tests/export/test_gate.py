@@ -9,10 +9,11 @@ import onnx
 import pytest
 import torch
 
+from support import tiny
 from support.serving import run_cli
 from triptych import TriptychError
 from triptych_contract.manifest import read_manifest
-from triptych_export import samples
+from triptych_export import parts, samples
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate.checks import token_windows
 from triptych_export.gate.verify import verify
@@ -140,12 +141,14 @@ def test_real_weights_in_int8_have_every_projection_converted_and_pass(tmp_path,
     fp32_bytes = 4 * (layers * 12 * 768**2 + 50257 * 768)
 
     assert [one.passed for one in manifest.fidelity] == [True] * 5
-    assert Counter(node.op_type for node in graph.node)["MatMulNBits"] == 4 * layers + 1
+    kinds = Counter(node.op_type for node in graph.node)
+    assert kinds["MatMulNBits"] + kinds["MatMulIntegerToFloat"] == 4 * layers + 1
     assert (tmp_path / "lm/1/language_model.onnx.data").stat().st_size < 0.35 * fp32_bytes
 
 
-def test_starter_defaults_to_int8_that_passes_the_gate(real_repository):
-    manifest = read_manifest(real_repository, "starter")
+@pytest.mark.slow
+def test_starter_defaults_to_int8_that_passes_the_gate(starter_repository):
+    manifest = read_manifest(starter_repository, "starter")
     precisions = manifest.precisions
     assert [one.passed for one in manifest.fidelity] == [True] * 8
     assert precisions["language_model"][:4] == precisions["vision_tower"][:4] == "int8"
@@ -166,3 +169,17 @@ def test_fp32_summed_in_parts_is_held_to_the_fp32_limits(tiny_gpt2, tmp_path, mo
     assert [(one.limit, one.passed) for one in manifest.fidelity[:3]] == [(1e-3, True)] * 2 + [
         (1e-4, True)
     ]
+
+
+@pytest.mark.long
+def test_gpt2_passes_the_fp32_gate(tmp_path):
+    manifest = export("openai-community/gpt2", tmp_path, ExportOptions(precision="fp32"))
+    assert {one.passed for one in manifest.fidelity} == {True}
+
+
+def test_mixed_rows_pass_the_gate_and_are_really_rounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "is_faster", lambda *_: True)
+    source = tiny.save_gpt2(tmp_path / "lm", spread=0.05)
+    manifest = export(str(source), tmp_path / "m", ExportOptions(random_weights=True))
+    assert manifest.precisions["language_model"].endswith("by mixed rows in blocks, head")
+    assert [1e-3 < one.value < one.limit for one in manifest.fidelity] == [True] * 2

@@ -4,6 +4,7 @@ import itertools
 import shutil
 import signal
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,9 @@ def test_the_checked_in_configs_are_what_starter_renders(root, real_repository):
         *folder.glob("*/1/.keep"),
     ]
     found = {str(path.relative_to(folder)): path.read_text() for path in paths}
-    assert found == render(read_manifest(real_repository, "starter")), "run `make export`"
+    assert found == render(
+        replace(read_manifest(real_repository, "starter-fp32"), name="starter")
+    ), "run `make export`"
 
 
 def test_no_file_holds_an_absolute_path(eyes_repository, tmp_path_factory):

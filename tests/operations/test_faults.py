@@ -12,9 +12,11 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from support import tiny
 from support.serving import CLI, port_flags, private_tmpfs, run_cli, serving, together
-from triptych import TriptychError
+from triptych import TimedOut, TriptychError
+from triptych.calls import RETRIED
 from triptych.server.ports import Ports
 from triptych.server.reloading import reload_export
+from triptych.transport.connection import explain
 from triptych_contract.manifest import exports_in
 from triptych_export import checkpoint
 from triptych_export.export import ExportOptions, export
@@ -119,3 +121,9 @@ def test_pickled_code_is_not_run(tiny_gpt2, tmp_path, kind):
     with pytest.raises(TriptychError, match=r"[Ww]eights only"):
         export(str(folder), tmp_path / "m", quick("a"))
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_request_that_ran_out_of_time_is_not_sent_again():
+    error = explain("in ensemble 'a', overloaded: the request's timeout ran out")
+    assert (type(error), isinstance(error, RETRIED)) == (TimedOut, False)
+    assert isinstance(explain("overloaded: the queue is full"), RETRIED)

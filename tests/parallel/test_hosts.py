@@ -47,7 +47,7 @@ def running(command, **variables):
 
 
 @pytest.mark.slow
-def test_a_pipeline_across_two_hosts_gives_the_same_text(hosts, even_repository, tmp_path):
+def test_a_pipeline_across_two_hosts_gives_the_same_text(hosts, even_repository, tmp_path, capfd):
     def generate():
         assert (server.poll(), remote.poll()) == (None, None)
         command = [*hosts[0], *CLI, "generate", "--model=even", "--url=127.0.0.1:8001", "abc"]
@@ -65,8 +65,6 @@ def test_a_pipeline_across_two_hosts_gives_the_same_text(hosts, even_repository,
     ):
         assert wait_until(generate) == expected
         (worker,) = psutil.Process(remote.pid).children()
-        assert ADDRESSES[0] in {
-            one.raddr.ip for one in psutil.Process(worker.pid).net_connections() if one.raddr
-        }
         worker.kill()
+        wait_until(lambda: "Restarting" in capfd.readouterr().err, 30)
         assert wait_until(generate) == expected

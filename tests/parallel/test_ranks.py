@@ -9,7 +9,10 @@ from support.oracle import error
 from support.serving import is_ready, run_cli, served, serving, together, wait_until
 from support.stepping import Bench
 from triptych import InternalError, TriptychError
+from triptych.server.ports import Ports
 from triptych.server.repositories import resolve
+from triptych.server.supervisor import serve
+from triptych_backend.engine.sampling import Sampling
 from triptych_contract.manifest import read_manifest
 from triptych_export.export import ExportOptions, export
 
@@ -21,6 +24,7 @@ def test_a_split_model_generates_searches_samples_and_shares_prefixes(even_repos
         rows = np.random.default_rng(0).normal(size=(8, tiny.WIDTH)).astype(np.float32)
         asked = [bench.generate([*range(40), n], 6, rows) for n in range(3)]
         asked += [bench.generate([256, 0], 6, num_beams=3), bench.generate([9] * 100, 6)]
+        asked.append(bench.generate([1], 6, sampling=Sampling(1.0, 50, 0.9, 7, 1.2, 0.5)))
         bench.drain()
         return [one.ids for one in asked], bench.engine.num_reused
 
@@ -57,6 +61,11 @@ def test_serve_refuses_to_split_an_onnx_export(words_repository):
         resolve([str(words_repository)], BOTH)
 
 
+def test_remote_ranks_cannot_be_reloaded(even_repository):
+    with pytest.raises(TriptychError, match="cannot replace remote_ranks"):
+        serve([str(even_repository)], Ports.free(), BOTH | {"remote_ranks": 1}, 0, reloads=True)
+
+
 @pytest.mark.slow
 def test_a_dead_rank_fails_its_requests_and_the_group_comes_back(tiny_gpt2, tmp_path):
     def ranks():
@@ -68,7 +77,9 @@ def test_a_dead_rank_fails_its_requests_and_the_group_comes_back(tiny_gpt2, tmp_
     with serving(tmp_path) as (process, ports, client):
         expected, first = client.generate("words", "abc"), ranks()
         listening = {
-            c.laddr.ip for one in (first[0].parent(), *first) for c in one.net_connections()
+            c.laddr.ip.removeprefix("::ffff:")
+            for one in (first[0].parent(), *first)
+            for c in one.net_connections()
         }
         assert (len(first), listening) == (3, {"127.0.0.1"})
         stream = client.stream("words", "a", max_tokens=127, ignore_eos=True)

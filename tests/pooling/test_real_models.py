@@ -113,6 +113,8 @@ def test_minilm_equals_sentence_transformers_and_finds_banking77s_intents(serve,
     peer = SentenceTransformer(MINILM)
     with serve(MINILM) as (client, limit, _):
         check_vectors(client, limit, peer.encode(TEXTS))
+        from_ids = client.embed("m", input_ids=[101, 7592, 2088, 102])
+        np.testing.assert_allclose(from_ids, client.embed("m", "hello world"), atol=1e-6)
         with public_data("text/banking77_test.csv").open(newline="") as file:
             texts, intents = zip(*list(csv.reader(file))[1:], strict=True)
         intents = np.array(intents)

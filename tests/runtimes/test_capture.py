@@ -171,3 +171,21 @@ def test_every_shape_holds_its_step_and_fits_its_profile(lines, context, tokens,
         assert all(least[name] <= size <= most[name] for name, size in shapes.sizes(shape).items())
         assert shape.past <= shapes.spare_row < shapes.capacity
     assert 2 * spec.width * shapes.capacity % 256 == 0
+
+
+@pytest.mark.parametrize("drafts", [0, 5])
+def test_prefixes_and_drafts_beside_steps_in_flight(repository, eyes_repository, drafts):
+    def answers(bench):
+        asked = []
+        for n in range(6):
+            asked.append(bench.generate([*range(70 if n % 3 else 20), n], 40 - 6 * n))
+            for _ in range(3):
+                bench.engine.step()
+        bench.drain()
+        return [one.ids for one in asked]
+
+    with pretend_gpu(repository):
+        bench = Bench(repository, max_batch_sequences=4, max_batch_tokens=32, draft_tokens=drafts)
+    assert answers(bench) == answers(Bench(eyes_repository, prefix_cache_bytes=0, draft_tokens=0))
+    # The short prompts are not worth it.
+    assert (bench.engine.num_reused, bench.engine.num_accepted > 0) == (3 * 64, drafts > 0)

@@ -6,8 +6,13 @@ from support.serving import served
 
 @pytest.fixture(scope="session")
 def real(real_repository):
-    """gpt2 and starter-fp32 in fp32, and starter at the default precision."""
     with served(real_repository) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def starter(starter_repository):
+    with served(starter_repository) as server:
         yield server
 
 

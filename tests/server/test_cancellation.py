@@ -18,7 +18,7 @@ def one_slot(tmp_path_factory):
     stored = {"max_batch_sequences": 1, "max_waiting_requests": 99}
     options = ExportOptions("lm", precision="fp32", skip_verify=True, settings=stored)
     export("distilbert/distilgpt2", repository, options)
-    with served(repository, max_waiting_requests=1) as server:
+    with served(repository, max_waiting_requests=1, draft_tokens=0) as server:
         yield server
 
 

@@ -71,12 +71,16 @@ def test_every_form_of_an_image_gives_the_same_caption(real, oracle, tmp_path):
 
 
 def test_the_end_token_stops_a_caption_unless_told_otherwise(real):
-    rows = real.client.encode("starter", image=drawings.stop_sign(), task="image_embeds").output
-    plain = real.client.generate("starter", image_embeds=rows)
+    rows = real.client.encode(
+        "starter-fp32", image=drawings.stop_sign(), task="image_embeds"
+    ).output
+    plain = real.client.generate("starter-fp32", image_embeds=rows)
     length = len(plain.token_ids)
-    ignoring = real.client.generate("starter", image_embeds=rows, ignore_eos=True, max_tokens=12)
+    ignoring = real.client.generate(
+        "starter-fp32", image_embeds=rows, ignore_eos=True, max_tokens=12
+    )
     longer = real.client.generate(
-        "starter", image_embeds=rows, min_tokens=length + 2, max_tokens=12
+        "starter-fp32", image_embeds=rows, min_tokens=length + 2, max_tokens=12
     )
 
     assert (plain.text, plain.finish_reason) == ("a photo of a stop sign", "stop")
@@ -90,14 +94,14 @@ def test_the_end_token_stops_a_caption_unless_told_otherwise(real):
 def test_concurrent_images_are_batched_and_text_skips_the_vision_stage(real):
     def counts():
         names = ("nv_inference_count", "nv_inference_exec_count")
-        return np.array([real.metric(name, "starter_vision_encoder") for name in names])
+        return np.array([real.metric(name, "starter-fp32_vision_encoder") for name in names])
 
     file, before = file_of(drawings.yin_yang()), counts()
-    real.client.generate("starter", "Hello", max_tokens=2)
-    real.client.embed("starter", "Hello")
+    real.client.generate("starter-fp32", "Hello", max_tokens=2)
+    real.client.embed("starter-fp32", "Hello")
     assert (counts() == before).all()
 
-    captions = together(lambda _: real.client.generate("starter", image=file).text, range(8))
+    captions = together(lambda _: real.client.generate("starter-fp32", image=file).text, range(8))
     images, batches = counts() - before
     assert captions == ["a photo of a yin yang symbol"] * 8
     assert images == 8
@@ -105,7 +109,7 @@ def test_concurrent_images_are_batched_and_text_skips_the_vision_stage(real):
 
 
 @pytest.mark.slow
-def test_starter_names_nine_in_ten_held_out_photos(real, public_data):
+def test_starter_names_nine_in_ten_held_out_photos(starter, public_data):
     with tarfile.open(public_data("captioned_photos.tar")) as archive:
         files = {
             member.name.rpartition("/")[2]: archive.extractfile(member).read()
@@ -115,7 +119,7 @@ def test_starter_names_nine_in_ten_held_out_photos(real, public_data):
     rows = [json.loads(line) for line in files["metadata.jsonl"].splitlines()]
 
     def is_right(row):
-        return real.client.generate("starter", image=files[row["file_name"]]).text == row["text"]
+        return starter.client.generate("starter", image=files[row["file_name"]]).text == row["text"]
 
     with ThreadPoolExecutor(16) as pool:
         right = sum(pool.map(is_right, rows))

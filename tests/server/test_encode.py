@@ -44,13 +44,13 @@ def test_the_default_is_the_last_token_at_unit_length(real, oracle):
 
 
 @pytest.mark.slow
-def test_default_precision_embeddings_are_within_three_percent(real, oracle):
+def test_default_precision_embeddings_are_within_three_percent(starter, oracle):
     texts = [line for line in samples.calibration_text().split(". ") if len(line) > 30][:16]
     pictures = [draw() for draw in drawings.JUDGED]
     of_texts = unit(np.stack([oracle.hidden(text)[-1] for text in texts]))
     of_pictures = unit(np.stack([oracle.hidden(image=picture)[-1] for picture in pictures]))
-    assert error(real.client.embed("starter", texts), of_texts) <= 0.03
-    assert error(real.client.embed("starter", image=pictures), of_pictures) <= 0.03
+    assert error(starter.client.embed("starter", texts), of_texts) <= 0.03
+    assert error(starter.client.embed("starter", image=pictures), of_pictures) <= 0.03
 
 
 def test_a_vector_does_not_depend_on_its_batch(real, oracle):
@@ -124,7 +124,7 @@ def test_ids_pixels_and_rows_stand_for_text_and_image(small, small_oracle):
 
 def test_token_rows_come_with_their_place_in_the_text(real):
     text = "naïve café owners"
-    got = real.client.encode("starter", text, image=drawings.umbrella(), task="token_embed")
+    got = real.client.encode("starter-fp32", text, image=drawings.umbrella(), task="token_embed")
     assert len(got.offsets) == len(got.output)
     assert got.offsets[:9].tolist() == [[0, 0]] * 9
     assert "".join(text[start:end] for start, end in got.offsets) == text

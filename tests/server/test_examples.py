@@ -26,10 +26,10 @@ def run(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_manuals_commands_run(real, root, run, tmp_path):
-    with api_for(real.url) as api:
+def test_the_manuals_commands_run(starter, root, run, tmp_path):
+    with api_for(starter.url) as api:
         found = manual.examples(
-            manual.read_pages(root), Path(sys.executable).parent, real.ports, api
+            manual.read_pages(root), Path(sys.executable).parent, starter.ports, api
         )
         outputs = [run(*command) for command in found]
     assert sum(CAPTION in output for output in outputs) >= 3
@@ -37,20 +37,20 @@ def test_the_manuals_commands_run(real, root, run, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_example_runs(real, root, run):
-    http, folder = real.ports.url(real.ports.http), root / "clients/examples"
-    with api_for(real.url) as api:
+def test_every_example_runs(starter, root, run):
+    http, folder = starter.ports.url(starter.ports.http), root / "clients/examples"
+    with api_for(starter.url) as api:
         cases = {
             "curl.sh": (["dog.jpg", http, api], [CAPTION, "text_completion", "relevance_score"]),
             "openai_sdk.py": (["dog.jpg", f"{api}/v1"], [CAPTION, "Vectors: (2, 768)"]),
             "search_photos.py": (
-                ["photos", "a sunflower", real.url],
+                ["photos", "a sunflower", starter.url],
                 ["1.0000  photos/flower.png\n"],
             ),
             "tritonclient_grpc.py": (
-                [real.url],
+                [starter.url],
                 [
-                    real.client.generate("starter", "Once upon a time", max_tokens=4).text,
+                    starter.client.generate("starter", "Once upon a time", max_tokens=4).text,
                     "(2, 768)",
                 ],
             ),

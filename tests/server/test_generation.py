@@ -131,7 +131,9 @@ def test_generation_truncates_from_the_left(real, oracle):
 
 def test_requests_of_eight_lengths_share_steps(real):
     def complete(length):
-        return real.client.generate("gpt2", [464] * length, max_tokens=12, ignore_eos=True)
+        # With this penalty it repeats nothing, so no step is saved by a guess.
+        options = {"max_tokens": 12, "ignore_eos": True, "repetition_penalty": 10}
+        return real.client.generate("gpt2", list(range(464, 464 + length)), **options)
 
     before = real.settled("triptych_steps_total", "gpt2")
     alone = [complete(length) for length in range(1, 9)]
@@ -141,7 +143,8 @@ def test_requests_of_eight_lengths_share_steps(real):
     assert real.settled("triptych_steps_total", "gpt2") - between < 4 * 12
 
 
-def test_int8_keeps_the_logits_level_that_a_repetition_penalty_acts_on(real, oracle):
+@pytest.mark.slow
+def test_int8_keeps_the_logits_level_that_a_repetition_penalty_acts_on(starter, oracle):
     """Centred logits would pass the gate, and make this penalty many times weaker."""
     expected, _ = oracle.generate(
         "one two one two one two one", max_tokens=1, repetition_penalty=1.2
@@ -149,5 +152,6 @@ def test_int8_keeps_the_logits_level_that_a_repetition_penalty_acts_on(real, ora
     options = {"max_tokens": 1, "repetition_penalty": 1.2}
     assert expected != " two"
     assert (
-        real.client.generate("starter", "one two one two one two one", **options).text == expected
+        starter.client.generate("starter", "one two one two one two one", **options).text
+        == expected
     )

@@ -1,6 +1,5 @@
 """From what was timed to the figures that are reported."""
 
-import math
 import statistics
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -57,12 +56,15 @@ def divergence(reference: Any, places: Sequence[Sequence[tuple[int, float]]]) ->
 
 
 def compared(rates: Mapping[str, Sequence[float]], ours: str) -> list[dict[str, Any]]:
-    """A row for each system, with its ratio to the fastest whose name does not begin `ours`."""
+    """A row for each system, with its ratio to the fastest whose name does not begin `ours`.
+
+    With no such peer the ratio is 0.
+    """
     peers = (
         statistics.median(values) for name, values in rates.items() if not name.startswith(ours)
     )
-    best = max(peers, default=math.nan)
+    best = max(peers, default=0)
     return [
-        {"system": name, **summary(values), "ratio": statistics.median(values) / best}
+        {"system": name, **summary(values), "ratio": best and statistics.median(values) / best}
         for name, values in rates.items()
     ]

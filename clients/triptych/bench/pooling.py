@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -31,16 +32,23 @@ from triptych_export.progress import say, track
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 # sentence-transformers' back ends, and the environment of each. The first is the reference.
-_PEERS = {"torch": "openvino", "onnx": "onnx", "onnx-int8": "onnx", "openvino": "openvino"}
+_PEERS = {
+    "torch": "openvino",
+    "onnx": "onnx",
+    "onnx-int8": "onnx",
+    "openvino": "openvino",
+    "openvino-int8": "openvino",
+}
 _CLIENTS = 16
 _REQUEST_ITEMS = 1024
 _JUDGED_ITEMS = 256
 
 
 def read_texts(path: Path | None) -> list[str]:
-    """A CSV file's `text` column, as in Banking77; by default, the project's own sentences."""
+    """A CSV file's `text` column, as in Banking77; by default, our own sentences, rotated."""
     if path is None:
-        return samples.sentences(samples.prose()) * 8
+        words = (sentence.split() for sentence in samples.sentences(samples.prose()))
+        return list(dict.fromkeys(" ".join(one[n:] + one[:n]) for one in words for n in range(8)))
     rows = csv.DictReader(io.StringIO(read_text(path)))
     if not (texts := [row["text"] for row in rows if row.get("text")]):
         raise TriptychError(f"{path} has no column named text")
@@ -65,12 +73,15 @@ def _time(source: str, task: str, items: Sequence[Any], rounds: int) -> list[dic
     repository, name, ports = cached_export(source), default_name(source), Ports.free()
     timers: dict[str, Callable[[], float]] = {}
     answers, judged = {}, items[:_JUDGED_ITEMS]
+    calibration = json.dumps(samples.sentences(samples.calibration_text()))
     with ExitStack() as stack:
         for variant, environment in _PEERS.items():
             try:
                 python = environments.programs_of(environment) / "python"
                 script = Path(environments.__file__).with_name("encoders.py")
-                peer = stack.enter_context(started([python, "-P", script, source, task, variant]))
+                peer = stack.enter_context(
+                    started([python, "-P", script, source, task, variant, calibration])
+                )
                 answers[system := f"sentence-transformers {variant}"] = peer.ask(
                     judged, len(judged)
                 )[1]

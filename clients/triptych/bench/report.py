@@ -16,6 +16,7 @@ _COLUMNS = {
     "ordinary_step_ms": "step {:.0f}",
     "longest_stall_ms": "stall {:.0f}",
     "of_floor": "{:.2f} of the floor's speed",
+    "to_servers": "{:.2f} of the fastest server",
     "error": "error {:.4f}",
 }
 _FACTS = {"start_s": "first answer in {:.1f} s", "peak_gb": "{:.2f} GB", "kl": "KL {:.4f}"}

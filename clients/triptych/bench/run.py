@@ -91,6 +91,7 @@ def run_benchmark(rounds: int, without: Collection[str] = ()) -> dict[str, Any]:
                 continue
             facts[name] = {"start_s": time.perf_counter() - start, "is_server": system.is_server}
             system.generate(draw(MOST_CLIENTS, PROMPT_TOKENS), MOST_CLIENTS, 4, 0.0)
+            system.generate(draw(1, _WORKLOADS[2].prompt_tokens), 1, 2, 0.0)
             systems[name] = system
         timed, outside = _take_turns(systems, draw, rounds, GraphAlone(repository, NAME))
         for name, system in systems.items():
@@ -139,11 +140,11 @@ def _take_turns(
 def _taking_part(
     load: Workload,
     timed: Mapping[Workload, Mapping[str, list[list[Times]]]],
-    names: Collection[str],
+    systems: Mapping[str, System],
 ) -> list[str]:
-    """Sampling is timed on our streams, and on the peer that was fastest without it.
+    """A peer that is far behind in the first greedy round has no more, and does not sample.
 
-    A peer that is far behind the fastest in the first round has no more.
+    The fastest server stays in at 16 clients, and so does the fastest peer that does not guess.
     """
     greedy = next(timed[one] for one in _WORKLOADS if one[:2] == load[:2])
     first = {
@@ -151,17 +152,15 @@ def _taking_part(
         for name, rounds in greedy.items()
         if not name.startswith(OURS)
     }
-    least = max(first.values(), default=0) * (1 if load.temperature else _STILL_IN)
-    every_way = load.clients == MOST_CLIENTS and not load.temperature
-    return [
-        name
-        for name in names
-        if (
-            every_way or "streamed" in name
-            if name.startswith(OURS)
-            else first.get(name, least) >= least
+    least = _STILL_IN * max((v for name, v in first.items() if "lookup" not in name), default=0)
+    staying = {name for name in systems if first.get(name, least) >= least}
+    if load.clients == MOST_CLIENTS and not load.temperature:
+        staying |= set(
+            sorted((n for n in first if systems[n].is_server), key=first.__getitem__)[-1:]
         )
-    ]
+    else:
+        staying -= {name for name, system in systems.items() if not system.streams}
+    return [name for name in systems if name in staying]
 
 
 def _rows(
@@ -175,11 +174,13 @@ def _rows(
         for name, rounds in timed.items()
     }
     most = floor.tokens_per_s(load.prompt_tokens, NEW_TOKENS, load.clients)
+    servers = {name: values for name, values in rates.items() if systems[name].is_server}
+    among = {row["system"]: row["ratio"] for row in figures.compared(servers, OURS)}
     return [
         load._asdict()
         | row
         | figures.latencies(timed[row["system"]], systems[row["system"]].streams)
-        | {"of_floor": row["median"] / most}
+        | {"of_floor": row["median"] / most, "to_servers": among.get(row["system"])}
         for row in figures.compared(rates, OURS)
     ]
 

@@ -58,9 +58,9 @@ def rank(
     name: Annotated[str, Argument(help="The export.")],
     leader: Annotated[str, Option(metavar="HOST:RANK_PORT", help="The server.")],
 ) -> None:
-    """Hold a share of another host's language model. torchrun starts this.
+    """Hold a share of another host's language model. Put `torchrun --nproc-per-node N -m` first.
 
-    Example: torchrun --nproc-per-node 2 -m triptych rank models gpt2 --leader gpu-box:29400
+    Example: triptych rank models gpt2 --leader gpu-box:29400
     """
     from triptych_backend.runtime.device.parallel.rank import run_rank
 

@@ -171,8 +171,10 @@ class TritonServer:
         deadline = time.monotonic() + self._drain.timeout_s
         while time.monotonic() < deadline:
             time.sleep(0.3)  # Longer than the stages take to publish their counts.
-            page = self._get(self.ports.metrics, "/metrics") or ""
-            if not re.search(r"^triptych_unfinished_requests\S* [1-9]", page, re.M):
+            page = self._get(self.ports.metrics, "/metrics")
+            if page is None and self.fault():
+                return
+            if page and not re.search(r"^triptych_unfinished_requests\S* [1-9]", page, re.M):
                 return
 
     def _startup_failure(self) -> str:

@@ -4,6 +4,7 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NoReturn
 
 from triptych.api.running import running_api
@@ -13,6 +14,7 @@ from triptych.server.process import TritonServer
 from triptych.server.repositories import resolve
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import read_manifest
+from triptych_contract.settings import Settings
 from triptych_export.progress import say
 
 _MAX_RESTARTS = 5
@@ -67,6 +69,7 @@ def _supervise(
 ) -> NoReturn:
     ports.check_free()
     repositories = resolve(arguments, settings)
+    _check_remote_ranks(repositories, settings, reloads)
     names = ", ".join(
         f"{name} ({read_manifest(repository, name).runtime})"
         for repository, some in repositories.items()
@@ -93,3 +96,20 @@ def _supervise(
         if len(faults) > _MAX_RESTARTS:
             raise TriptychError(f"{fault}, after {_MAX_RESTARTS} restarts in {_WITHIN_S} s")
         say(f"Restarting, because {fault}")
+
+
+def _check_remote_ranks(
+    repositories: Mapping[Path, list[str]], settings: Mapping[str, int], reloads: bool
+) -> None:
+    every = [
+        Settings().changed({**read_manifest(repository, name).settings, **settings})
+        for repository, names in repositories.items()
+        for name in names
+    ]
+    ports = [one.rank_port for one in every if one.remote_ranks]
+    if ports and reloads:
+        raise TriptychError(
+            "--allow-reload cannot replace remote_ranks; restart the server instead"
+        )
+    if len(set(ports)) < len(ports):
+        raise TriptychError("exports with remote_ranks each need a rank_port, stored at export")

@@ -5,7 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from triptych_contract.errors import InternalError, InvalidRequest, TriptychError, from_wire
+from triptych_contract.errors import (
+    RAN_OUT,
+    InternalError,
+    InvalidRequest,
+    TriptychError,
+    from_wire,
+)
 
 File: TypeAlias = "str | os.PathLike[str] | None"
 # Triton's own refusals carry no code on a stream, and none of our words.
@@ -64,7 +70,7 @@ def explain(message: str, callers_fault: bool = False) -> TriptychError:
     if message.startswith("Request for unknown model"):
         return UnknownModel(message)
     if ours := from_wire(message):
-        return ours
+        return TimedOut(RAN_OUT) if str(ours) == RAN_OUT else ours  # Which is not retried.
     if callers_fault or any(word in message for word in _TRITON_REFUSALS):
         return InvalidRequest(message)
     return InternalError(message)

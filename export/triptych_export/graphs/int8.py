@@ -87,7 +87,7 @@ def mixer(channels: int) -> Tensor:
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
     signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return (matrix * signs).div(math.sqrt(size))
+    return torch.mul(matrix, signs / math.sqrt(size))
 
 
 def mix(x: Tensor) -> Tensor:

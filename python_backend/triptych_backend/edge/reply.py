@@ -11,7 +11,7 @@ from triptych_backend.arrays import Tensors
 from triptych_backend.edge.convert import make_error, make_response
 from triptych_backend.edge.shared_memory import make_room
 from triptych_backend.stages.inputs import byte_size
-from triptych_contract.errors import Overloaded, RequestError
+from triptych_contract.errors import RAN_OUT, Overloaded, RequestError
 from triptych_contract.tensors import TensorSpec
 
 _log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class TritonReply:
             sender, self._sender = self._sender, None
             self._expired |= sender is not None
         if sender is not None:
-            error = make_error(Overloaded("the request's timeout ran out"))
+            error = make_error(Overloaded(RAN_OUT))
             sender.send(error, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
     def cancelled(self) -> bool:

@@ -1,6 +1,6 @@
 """sentence-transformers, driven by lines of JSON. It runs in the peer's own environment.
 
-encoders.py SOURCE embed|score BACKEND[-int8]
+encoders.py SOURCE embed|score BACKEND[-int8] CALIBRATION_TEXTS_AS_JSON
 """
 
 import json
@@ -8,21 +8,29 @@ import os
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import sentence_transformers
 
 
-def load(source: str, task: str, variant: str, scratch: str) -> Any:
-    """The ONNX graph is optimised, or quantised, as sentence-transformers' manual advises."""
+def load(source: str, task: str, variant: str, texts: list[str], scratch: str) -> Any:
+    """The graph is optimised, or quantised, as sentence-transformers' manual advises."""
     library: Any = sentence_transformers
     kind = library.SentenceTransformer if task == "embed" else library.CrossEncoder
     backend, _, int8 = variant.partition("-")
     model = kind(source, backend=backend, device="cpu")
-    if backend != "onnx":
+    if backend != "onnx" and not int8:
         return model
     model.save_pretrained(scratch)
+    if backend == "openvino":
+        (data := Path(scratch, "texts")).mkdir()
+        (data / "train.jsonl").write_text("\n".join(json.dumps({"text": one}) for one in texts))
+        place = str(data), "default", "train", "text"
+        library.export_static_quantized_openvino_model(model, None, scratch, *place, "best")
+        name = "openvino/openvino_model_best.xml"
+        return kind(scratch, backend=backend, model_kwargs={"file_name": name})
     if int8:
         with open("/proc/cpuinfo") as file:
             flags = file.read().split()
@@ -37,7 +45,7 @@ def load(source: str, task: str, variant: str, scratch: str) -> Any:
 if __name__ == "__main__":
     with os.fdopen(os.dup(1), "w") as answers, tempfile.TemporaryDirectory() as folder:
         os.dup2(2, 1)  # Libraries print.
-        peer = load(sys.argv[1], sys.argv[2], sys.argv[3], folder)
+        peer = load(sys.argv[1], sys.argv[2], sys.argv[3], json.loads(sys.argv[4]), folder)
         ask = peer.encode if sys.argv[2] == "embed" else peer.predict
         for items, num_shown in map(json.loads, sys.stdin):
             start, found = time.perf_counter(), ask(items)

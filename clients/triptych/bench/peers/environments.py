@@ -15,7 +15,7 @@ from triptych_contract.folders import cache_folder
 
 _TORCH = "torch==" + importlib.metadata.version("torch").partition("+")[0]
 _FROM_PYPI = {
-    "openvino": ("openvino-genai", "optimum-intel>=2", "sentence-transformers", _TORCH),
+    "openvino": ("openvino-genai", "optimum-intel>=2", "sentence-transformers", "datasets", _TORCH),
     # optimum-onnx needs transformers 4, which sentence-transformers 6 does not run with.
     "onnx": ("sentence-transformers[onnx]<6", "transformers<4.58", "ctranslate2", "gguf", _TORCH),
 }
@@ -68,6 +68,7 @@ def variables() -> dict[str, str]:
         "HF_HOME": str(Path.home() / ".cache/huggingface"),
         **{key: value for key, value in os.environ.items() if key != "PYTHONPATH"},
         **dict.fromkeys((*quiet, "VLLM_NO_USAGE_STATS", "NNCF_CI"), "1"),
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         "CUDA_VISIBLE_DEVICES": "",
         "HOME": str(peers_folder()),
     }

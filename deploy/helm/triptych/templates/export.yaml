@@ -27,7 +27,8 @@ spec:
       initContainers: {{ initial $containers | toJson }}
       containers: [{{ last $containers | toJson }}]
 {{- end }}
-{{- if not .Values.volume.existingClaim }}
+{{- $claim := lookup "v1" "PersistentVolumeClaim" .Release.Namespace (include "triptych.name" .) }}
+{{- if not (or .Values.volume.existingClaim $claim) }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

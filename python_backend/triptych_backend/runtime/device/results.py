@@ -29,7 +29,7 @@ class Results:
         special = {
             row: one.pick
             for one, row in zip(placed.segments, placed.last_rows, strict=True)
-            if one.pick is not GREEDY and one.pick is not None
+            if one.pick not in (GREEDY, None)
         }
         if special:
             rows = device.upload(np.array(list(special)))

@@ -83,7 +83,9 @@ class Group:
         try:
             for rank in self._ranks:
                 self._link.send(rank, calls)
-            return [self._link.receive(rank) for rank in self._ranks][-1]
+            # Remote ones first: `_watch` cannot see them die, and NCCL may leave the rest waiting.
+            last, *_ = map(self._link.receive, reversed(self._ranks))
+            return last
         except RuntimeError as error:
             self.close()
             raise DeviceLost(f"a rank of the language model has gone: {error}") from error

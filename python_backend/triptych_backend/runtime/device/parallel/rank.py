@@ -42,7 +42,9 @@ def run_rank(repository: Path, name: str, leader: str, local_rank: int | None = 
         rank = _remote_number(settings) if local_rank is None else local_rank
         if store.get("export").decode() != fingerprint(manifest):
             raise TriptychError(f"{repository} holds another export of {name} than the server's")
-        if store.add(f"joined/{rank}", 1) > 1:
+        # Until then, one that has died can simply be replaced.
+        if store.check([f"loaded/{other}" for other in range(settings.ranks)]):
+            store.set("error", f"rank {rank} was restarted as the group formed")
             raise TriptychError(f"the group already has a rank {rank}")
         address = _address_towards(host, int(port))
         try:
