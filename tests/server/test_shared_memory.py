@@ -47,5 +47,5 @@ def test_a_response_too_large_for_shared_memory_is_an_error_not_a_hang(tmp_path)
         with pytest.raises(InvalidRequest):
             client.embed("wide", image=bytes(19 * 2**20))
         with pytest.raises(InternalError, match="shm-size"):
-            client.embed("wide", ["a" * 120] * 8)
+            client.encode("wide", ["a" * 120] * 8, task="token_embed")
         assert client.embed("wide", "a").shape == (1, 768)

@@ -164,9 +164,13 @@ def _library(python: Path, kind: str, folder: Path) -> Iterator[System]:
 @contextmanager
 def _server(command: Sequence[str | Path], **more: str) -> Iterator[tuple[Peer, httpx2.Client]]:
     port = Ports.free().http
+    # llama.cpp closes a stream's connection without saying so, just as it would be used again.
+    limits = httpx2.Limits(max_keepalive_connections=0)
     with (
         started([*command, "--host", Ports.host, "--port", str(port)], False, **more) as peer,
-        httpx2.Client(base_url=f"http://{Ports.host}:{port}", timeout=600, trust_env=False) as http,
+        httpx2.Client(
+            base_url=f"http://{Ports.host}:{port}", timeout=600, trust_env=False, limits=limits
+        ) as http,
     ):
         while True:
             peer.check()
