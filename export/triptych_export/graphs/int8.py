@@ -96,7 +96,7 @@ def mix(x: Tensor) -> Tensor:
     A product is unchanged when both its sides are mixed.
     """
     matrix = mixer(x.shape[-1])
-    return (x.unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2)
+    return torch.matmul(torch.unflatten(x, -1, (-1, len(matrix))), matrix).flatten(-2)
 
 
 def quantise(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:
