@@ -1,3 +1,4 @@
+import queue
 import threading
 
 from triptych_backend.stages.sender import Outbox, Sender
@@ -12,6 +13,14 @@ class SlowReply:
         self.busy.set()
         assert self.go_on.wait(30)
         self.sent.append(outputs)
+
+
+class Queued:
+    def __init__(self):
+        self.sent = queue.SimpleQueue()
+
+    def send(self, outputs, final):
+        self.sent.put(outputs)
 
 
 class Lists(Outbox):
@@ -30,3 +39,28 @@ def test_results_that_wait_leave_as_one_response_and_before_an_error():
     reply.go_on.set()
     sender.close()
     assert reply.sent == [[1], [2, 3, 4], error]
+
+
+class Pieces(Lists):
+    def can_wait(self, result):
+        return result != "last"
+
+
+def test_between_rounds_only_a_last_piece_leaves_and_nothing_is_lost(monkeypatch):
+    monkeypatch.setattr("triptych_backend.stages.sender._PAUSE_PER_STREAM_S", 3600)
+    monkeypatch.setattr("triptych_backend.stages.sender._LONGEST_PAUSE_S", 3600)
+    sender, blocker, replies = Sender(), SlowReply(), [Queued(), Queued()]
+    Lists(blocker, sender).put(0)
+    assert blocker.busy.wait(30)
+    ending, going_on = (Pieces(reply, sender) for reply in replies)
+    ending.put(1)
+    going_on.put(1)
+    blocker.go_on.set()
+    assert [reply.sent.get(timeout=30) for reply in replies] == [[1], [1]]
+    going_on.put(2)
+    ending.put(2)
+    ending.put("last")
+    assert replies[0].sent.get(timeout=30) == [2, "last"]
+    going_on.put(3)
+    sender.close()
+    assert replies[1].sent.get(timeout=30) == [2, 3]

@@ -36,6 +36,9 @@ class TextOutbox(Outbox[Piece]):
         self._detokenizer = Detokenizer(tokenizer, prompt.continued)
         self._first = True
 
+    def can_wait(self, result: Piece) -> bool:
+        return not (self._first or result.finish_reason)
+
     def render(self, results: list[Piece]) -> tuple[Tensors, bool]:
         self._on_piece(piece := Piece.join(results))
         if not self._options.stop_words:

@@ -1,6 +1,7 @@
 """The thread that talks to Triton, so that the engine's never waits for a send."""
 
 import threading
+import time
 from typing import Generic, Protocol, TypeVar
 
 from triptych_backend.arrays import Tensors
@@ -9,6 +10,9 @@ from triptych_backend.stages.workers import as_request_error
 from triptych_contract.errors import RequestError
 
 Result = TypeVar("Result")
+# A response costs Triton and its client about a tenth of this, on cores that the engine needs.
+_PAUSE_PER_STREAM_S = 0.004
+_LONGEST_PAUSE_S = 0.064
 
 
 class Flushable(Protocol):
@@ -16,16 +20,20 @@ class Flushable(Protocol):
 
 
 class Sender:
+    """What can wait leaves in rounds, which are further apart the more streams there are."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._due: dict[Flushable, None] = {}
+        self._waiting: dict[Flushable, None] = {}
+        self._next_round = 0.0
         self._closing = False
         self._thread = threading.Thread(target=self._loop, name="sender", daemon=True)
         self._thread.start()
 
-    def schedule(self, outbox: Flushable) -> None:
+    def schedule(self, outbox: Flushable, can_wait: bool = False) -> None:
         with self._changed:
-            self._due[outbox] = None
+            (self._waiting if can_wait else self._due)[outbox] = None
             self._changed.notify()
 
     def close(self) -> None:
@@ -36,14 +44,24 @@ class Sender:
         self._thread.join()
 
     def _loop(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._due or self._closing)
-                due, self._due = self._due, {}
-            if not due:
-                return
+        while due := self._take():
             for outbox in due:
                 outbox.flush()
+
+    def _take(self) -> list[Flushable]:
+        """Blocks until something is due. Empty once closed."""
+        with self._changed:
+            while True:
+                now = time.monotonic()
+                if self._waiting and (self._closing or now >= self._next_round):
+                    pause = (len(self._waiting) - 1) * _PAUSE_PER_STREAM_S
+                    self._next_round = now + min(pause, _LONGEST_PAUSE_S)
+                    self._due |= self._waiting
+                    self._waiting = {}
+                if self._due or self._closing:
+                    due, self._due = self._due, {}
+                    return list(due)
+                self._changed.wait(self._next_round - now if self._waiting else None)
 
 
 class Outbox(Generic[Result]):
@@ -60,12 +78,16 @@ class Outbox(Generic[Result]):
         """The response for these results and whether it is the last; None to send nothing yet."""
         raise NotImplementedError
 
+    def can_wait(self, result: Result) -> bool:
+        return False
+
     def put(self, result: Result) -> None:
+        can_wait = self.can_wait(result)
         with self._lock:
             self._results.append(result)
             already_due = len(self._results) > 1
-        if not already_due:
-            self._sender.schedule(self)
+        if not (already_due and can_wait):
+            self._sender.schedule(self, can_wait)
 
     def fail(self, error: RequestError) -> None:
         with self._lock:
