@@ -209,7 +209,9 @@ class _Job:
                 found = [one for one in found if one.name.endswith(RELATIVE_ERROR)]
             judged = found
             last = "language_model" in part.names
-            if any(p.int8 and p.int8.by_rows and (p.int8.mixed or not last) for p in recipe):
+            coarse = any(p.int8 and p.int8.by_rows and (p.int8.mixed or not last) for p in recipe)
+            # An encoder has no later stage, and its error hardly depends on the text.
+            if coarse and "encoder" not in part.names:
                 judged = [_with_room(one) for one in found]
             failures = "; ".join(
                 f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"

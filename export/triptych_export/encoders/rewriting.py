@@ -3,7 +3,7 @@
 Everything else stays in fp32: norms, masks, softmax and the residual stream.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
@@ -18,7 +18,7 @@ from triptych_export.graphs import cpu, tensorrt
 from triptych_export.graphs.by_rows import MICROSOFT, RowProducts
 from triptych_export.graphs.calibration import ChannelSizes
 from triptych_export.graphs.description import Precision
-from triptych_export.graphs.int8 import WHOLE_ROWS, balance
+from triptych_export.graphs.int8 import Int8, balance
 from triptych_export.graphs.writer import ONNX_TYPES, GraphWriter
 from triptych_export.progress import track
 from triptych_models.saved import PRECISIONS
@@ -74,39 +74,55 @@ class TracedGraph:
         # A subgraph may read any weight by name.
         nested = any(attribute.HasField("g") for node in kept for attribute in node.attribute)
         read = {name for node in kept for name in node.input}
+        readers: dict[str, list[onnx.NodeProto]] = {}
+        for node in (node for node in graph.node if node.output[0] in products):
+            readers.setdefault(node.input[0], []).append(node)
         with GraphWriter(path, opsets) as writer:
             for name, tensor in self._weights.items():
                 if nested or name in read:
                     writer.copy_weight(tensor, self._path.parent)
             for node in track(graph.node, f"Writing {path.name} ({precision.label})"):
-                if node.output[0] in products:
-                    writer.rename(self._product(node, writer, precision), node.output[0])
-                else:
+                if node.output[0] not in products:
                     writer.copy_node(node)
+                elif not (precision.int8 and precision.int8.by_rows):
+                    writer.rename(self._product(node, writer, precision), node.output[0])
+                elif alike := readers.pop(node.input[0], None):
+                    results = self._by_rows(alike, writer, precision.int8)
+                    for one, result in zip(alike, results, strict=True):
+                        writer.rename(result, one.output[0])
             for value in graph.input:
                 writer.input(value.name, "int64", ("lines", "columns"))
             for value in graph.output:
                 *grid, last = value.type.tensor_type.shape.dim
                 writer.output(value.name, (*("lines", "columns")[: len(grid)], last.dim_value))
 
+    def _by_rows(
+        self, nodes: Sequence[onnx.NodeProto], writer: GraphWriter, int8: Int8
+    ) -> Iterator[str]:
+        """Products of one value, such as attention's three, share its balance and its rounding."""
+        weights, biases = zip(*map(self._operands, nodes), strict=True)
+        x, key, *_ = nodes[0].input
+        factors = balance(int8.sizes[key], torch.cat(weights))
+        x = writer.node("Mul", x, writer.weight(f"{nodes[0].output[0]}.balance", 1 / factors))
+        product = RowProducts(writer, int8.mixed)
+        for node, weight, bias in zip(nodes, weights, biases, strict=True):
+            y = product(name := node.output[0], x, weight * factors)
+            yield y if bias is None else writer.node("Add", y, writer.weight(f"{name}.bias", bias))
+
+    def _operands(self, node: onnx.NodeProto) -> tuple[Tensor, Tensor | None]:
+        """The weight, as [out, in], and the bias."""
+        weight, *bias = map(self._read, node.input[1:])
+        transposed = any(one.name == "transB" and one.i for one in node.attribute)
+        return weight if transposed else weight.T, bias[0] if bias else None
+
     def _product(self, node: onnx.NodeProto, writer: GraphWriter, precision: Precision) -> str:
-        x, key, *rest = node.input
-        weight, name, int8 = self._read(key), node.output[0], precision.int8
-        if not any(one.name == "transB" and one.i for one in node.attribute):
-            weight = weight.T
-        bias = self._read(rest[0]) if rest else None
+        x, key, *_ = node.input
+        (weight, bias), name, int8 = self._operands(node), node.output[0], precision.int8
         if int8 and int8.block:
             factors = balance(int8.sizes[key], weight)
             x = writer.node("Mul", x, writer.weight(f"{name}.balance", 1 / factors))
             block = int8.block_for(name, weight.shape[1])
             assert block
-            if block == WHOLE_ROWS:
-                y = RowProducts(writer, int8.mixed)(name, x, weight * factors)
-                return (
-                    y
-                    if bias is None
-                    else writer.node("Add", y, writer.weight(f"{name}.bias", bias))
-                )
             return cpu.int8_product(writer, name, x, weight * factors, bias, block)
         dtype = PRECISIONS[precision.floats].products
         matrix = tensorrt.matrix(writer, name, weight, dtype, bool(int8))
