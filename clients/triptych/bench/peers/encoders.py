@@ -27,8 +27,17 @@ def load(source: str, task: str, variant: str, texts: list[str], scratch: str) -
     if backend == "openvino":
         (data := Path(scratch, "texts")).mkdir()
         (data / "train.jsonl").write_text("\n".join(json.dumps({"text": one}) for one in texts))
-        place = str(data), "default", "train", "text"
-        library.export_static_quantized_openvino_model(model, None, scratch, *place, "best")
+        library.export_static_quantized_openvino_model(
+            model,
+            quantization_config=None,
+            model_name_or_path=scratch,
+            dataset_name=str(data),
+            dataset_config_name="default",
+            dataset_split="train",
+            column_name="text",
+            push_to_hub=False,
+            file_suffix="best",
+        )
         name = "openvino/openvino_model_best.xml"
         return kind(scratch, backend=backend, model_kwargs={"file_name": name})
     if int8:
