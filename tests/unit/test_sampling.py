@@ -35,6 +35,16 @@ def test_draws_follow_the_distribution_that_transformers_samples(temperature, to
     assert not shares[expected == 0].any()
 
 
+def test_draws_from_a_large_vocabulary_are_as_likely_as_their_tokens():
+    logits, places = np.full(1000, -np.inf, np.float32), [0, 1, 255, 256, 257, 700, 998, 999]
+    logits[places] = LOGITS
+    sampler = Sampler(Sampling(temperature=1, seed=0), [])
+    drawn = [pick_token(logits, sampler.next_pick()) for _ in range(8000)]
+    shares = np.bincount(drawn, minlength=1000) / 8000
+    np.testing.assert_allclose(shares, torch.from_numpy(logits).softmax(-1), atol=0.02)
+    assert set(drawn) == set(places)
+
+
 def picks(count, prompt=(), **options):
     sampler = Sampler(Sampling(**options), prompt)
     return [draw(sampler) for _ in range(count)]

@@ -1,8 +1,8 @@
 """Choosing a token on the host. `device.picking` does the same for a batch, with the same draws.
 
-A draw is an exponential race, with a random time for every token. Walking the cumulative
-distribution would be cheaper, but the last-bit differences between batch shapes move its boundaries
-across whole rare tokens; in a race they matter only in a dead heat.
+A draw is two exponential races: among groups of tokens, and then within the group that won. Walking
+the cumulative distribution would be simpler, but the last-bit differences between batch shapes move
+its boundaries across whole rare tokens; in a race they matter only in a dead heat.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ LARGEST_LOGIT = 1e30
 STRIDE = 0x9E3779B97F4A7C15
 ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 RANDOM_BITS = 23  # With a half added they are still exact in fp32, and strictly inside (0, 1).
-_LEAST_TIME = 0.9 * 2.0 ** -(RANDOM_BITS + 1)
+GROUP_TOKENS = 256  # Group g runs under the id -1 - g.
 
 
 def penalised(logits: Floats, pick: Pick) -> Floats:
@@ -34,8 +34,10 @@ def pick_token(logits: Floats, pick: Pick) -> int:
     logits = penalised(logits, pick)
     if not pick.temperature:
         return int(logits.argmax())
+    weights = logits - logits.max()
     with np.errstate(over="ignore"):
-        weights = np.exp((logits - logits.max()) / np.float32(pick.temperature))
+        weights /= np.float32(pick.temperature)
+    np.exp(weights, out=weights)
     if 0 < pick.top_k < len(logits):
         weights[logits < np.partition(logits, -pick.top_k)[-pick.top_k]] = 0
     if pick.top_p < 1:
@@ -44,10 +46,10 @@ def pick_token(logits: Floats, pick: Pick) -> int:
         falling = np.sort(weights[weights >= (1 - pick.top_p) * total / (2 * len(weights))])[::-1]
         last = np.searchsorted(falling.cumsum(dtype=np.float64), pick.top_p * total)
         weights[weights < falling[min(last, len(falling) - 1)]] = 0
-    # Only those that could beat the favourite, whose weight is 1, need a time.
-    (favourite,) = _times(pick.key, weights.argmax(keepdims=True))
-    (runners,) = (weights >= _LEAST_TIME / favourite).nonzero()
-    return int(runners[(weights[runners] / _times(pick.key, runners)).argmax()])
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), GROUP_TOKENS))
+    first = GROUP_TOKENS * int((sums / _times(pick.key, -1 - np.arange(len(sums)))).argmax())
+    ids = np.arange(first, min(first + GROUP_TOKENS, len(weights)))
+    return first + int((weights[ids] / _times(pick.key, ids)).argmax())
 
 
 def _times(key: int, ids: npt.NDArray[np.int64]) -> Floats:

@@ -5,9 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from triptych_backend.runtime.device.hardware import Device
-from triptych_backend.runtime.picking import LARGEST_LOGIT, RANDOM_BITS, ROUNDS, STRIDE
+from triptych_backend.runtime.picking import (
+    GROUP_TOKENS,
+    LARGEST_LOGIT,
+    RANDOM_BITS,
+    ROUNDS,
+    STRIDE,
+)
 from triptych_backend.runtime.protocol import Pick
 
 
@@ -34,8 +41,7 @@ def pick_tokens(logits: Tensor, picks: Sequence[Pick], device: Device) -> Tensor
         mass = falling.cumsum(-1, dtype=torch.float64)
         last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=vocab - 1)
         weights.masked_fill_((weights < falling.gather(1, last)) & (top_p < 1), 0)
-    times = _times(column([_signed(pick.key) for pick in picks], np.int64), vocab)
-    drawn = (weights / times).argmax(-1, keepdim=True)
+    drawn = _draw(weights, column([_signed(pick.key) for pick in picks], np.int64))
     return torch.where(temperature > 0, drawn, likeliest)[:, 0]
 
 
@@ -57,15 +63,24 @@ def _penalise(logits: Tensor, picks: Sequence[Pick], device: Device) -> None:
         flat[at] = flat[at] - device.upload(np.array(amounts, np.float32))
 
 
+def _draw(weights: Tensor, keys: Tensor) -> Tensor:
+    weights = functional.pad(weights, (0, -weights.shape[1] % GROUP_TOKENS))
+    sums = weights.view(len(weights), -1, GROUP_TOKENS).sum(-1)
+    groups, places = (torch.arange(n, device=keys.device) for n in (sums.shape[1], GROUP_TOKENS))
+    first = GROUP_TOKENS * (sums / _times(keys, -1 - groups)).argmax(-1, keepdim=True)
+    ids = first + places
+    return first + (weights.gather(1, ids) / _times(keys, ids)).argmax(-1, keepdim=True)
+
+
 def _signed(bits: int) -> int:
     return bits - (bits >> 63 << 64)
 
 
-def _times(keys: Tensor, vocab: int) -> Tensor:
+def _times(keys: Tensor, ids: Tensor) -> Tensor:
     def shifted(bits: Tensor, by: int) -> Tensor:
         return (bits >> by) & ((1 << 64 - by) - 1)  # torch's integers are signed.
 
-    bits = torch.arange(vocab, device=keys.device) * _signed(STRIDE) + keys
+    bits = ids * _signed(STRIDE) + keys
     for shift, factor in ROUNDS:
         bits = (bits ^ shifted(bits, shift)) * _signed(factor)
     uniform: Tensor = (shifted(bits, 64 - RANDOM_BITS).float() + 0.5) * 2.0**-RANDOM_BITS
