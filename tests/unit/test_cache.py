@@ -66,20 +66,26 @@ def test_any_interleaving_of_chunks_in_used_slots_equals_transformers(
         assert error(np.concatenate(hidden[slot]), oracle.hidden(text)) <= 1e-4
 
 
-def test_only_written_rows_take_memory_and_release_returns_it():
+def test_only_written_rows_take_memory_and_release_returns_all_but_a_spare_amount():
     def resident_mb():
         return psutil.Process().memory_info().rss / 2**20
 
     start = resident_mb()
-    cache = KvCache(LanguageSpec(1, 1024, 768, 12, 12, 64, None, []), slots=32, capacity=1279)
+    cache = KvCache(LanguageSpec(1, 1024, 768, 12, 12, 64, None, []), slots=8, capacity=1279)
     cache.tensors[:, 2:5, :, :1000] = 1
-    cache.lengths[3] = 1000
+    cache.lengths[2:5] = [1000] * 3
     full = resident_mb()
-    cache.release(3)
+    assert 200 < full - start < 240  # Of 720 MB of addresses. 72 MB may be spare.
 
-    assert 200 < full - start < 240  # Of 2,878 MB of addresses.
-    assert full - resident_mb() > 65
-    assert cache.tensors[:, [2, 4], :, :1000].all()
+    cache.release(2)
+    assert full - resident_mb() < 5
+    cache.release(3)
+    assert 65 < full - resident_mb() < 80
+
+    cache.lengths[3] = 10  # In use again, so its pages stay and the other slot's go.
+    cache.release(4)
+    assert full - resident_mb() > 130
+    assert cache.tensors[:, 3, :, :1000].all()
 
 
 def test_a_containers_cpu_quota_limits_the_threads(tmp_path):

@@ -11,8 +11,8 @@ import numpy as np
 from triptych_backend.runtime.protocol import BLOCK_ROWS
 from triptych_contract.manifest import LanguageSpec
 
-# Touching fresh pages costs milliseconds a request, so a slot that held no more than this keeps
-# its pages for the next one.
+# Touching fresh pages costs milliseconds a request, so the slots that were freed last keep theirs
+# for the next one. Together they may keep this much for each slot that there is.
 _KEPT_BYTES = 9 * 2**20
 
 
@@ -31,7 +31,8 @@ class KvCache:
             self._memory.madvise(mmap.MADV_NOHUGEPAGE)
         self.tensors = np.frombuffer(self._memory, np.float32).reshape(shape)
         self.lengths = [0] * slots
-        self._kept_tokens = _KEPT_BYTES // self.tensors[:, 0, :, 0].nbytes
+        self._spare_rows: dict[int, int] = {}  # By slot, in the order of their release.
+        self._most_spare_rows = slots * _KEPT_BYTES // self.tensors[:, 0, :, 0].nbytes
         block = (*shape[:1], spec.heads, BLOCK_ROWS, spec.head_size)
         self.blocks = np.empty((kept_bytes // (4 * math.prod(block)), *block), np.float32)
 
@@ -48,12 +49,20 @@ class KvCache:
         self.tensors[:, target, :, rows] = self.tensors[:, source, :, rows]
 
     def release(self, slot: int) -> None:
-        if self.lengths[slot] > self._kept_tokens:
-            tensor_bytes, slot_bytes = self.tensors.strides[:2]
-            for index in range(len(self.tensors)):
-                start = index * tensor_bytes + slot * slot_bytes
-                first = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
-                end = (start + slot_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
-                if end > first:
-                    self._memory.madvise(mmap.MADV_DONTNEED, first, end - first)
+        spare = self._spare_rows
+        spare[slot] = max(spare.pop(slot, 0), self.lengths[slot])
         self.lengths[slot] = 0
+        for idle in [one for one in spare if not self.lengths[one]]:
+            if sum(spare.values()) <= self._most_spare_rows:
+                break
+            self._give_back(idle)
+            del spare[idle]
+
+    def _give_back(self, slot: int) -> None:
+        tensor_bytes, slot_bytes = self.tensors.strides[:2]
+        for index in range(len(self.tensors)):
+            start = index * tensor_bytes + slot * slot_bytes
+            first = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
+            end = (start + slot_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
+            if end > first:
+                self._memory.madvise(mmap.MADV_DONTNEED, first, end - first)
