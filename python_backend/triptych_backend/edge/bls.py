@@ -4,6 +4,8 @@ import triton_python_backend_utils as pb_utils
 
 from triptych_backend.arrays import Tensors
 from triptych_backend.edge.convert import make_tensors, read_tensors
+from triptych_backend.edge.holding import Holder
+from triptych_backend.stages.inputs import byte_size
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InternalError, Overloaded, RequestError, from_wire
 from triptych_contract.manifest import Manifest
@@ -12,6 +14,7 @@ from triptych_contract.manifest import Manifest
 class Caller:
     def __init__(self, manifest: Manifest) -> None:
         self._name = manifest.name
+        self._holder = Holder()
         # Each model that can be called: the outputs to ask for, and whether it is decoupled.
         self._models = {layout.LANGUAGE_MODEL: (tensors.HIDDEN_STATE_OUTPUTS, True)}
         if manifest.tiling:
@@ -29,11 +32,17 @@ class Caller:
         )
         outputs: Tensors = {}
         # Read to the end, even after an error, so that Triton can free the request.
-        for response in list(request.exec(decoupled=True)) if decoupled else [request.exec()]:
+        responses = list(request.exec(decoupled=True)) if decoupled else [request.exec()]
+        for response in responses:
             if response.has_error():
                 raise _recover(response.error().message())
             outputs |= read_tensors(response.output_tensors())
+        if decoupled:
+            self._holder.hold(responses, sum(map(byte_size, outputs.values())))
         return outputs
+
+    def close(self) -> None:
+        self._holder.close()
 
 
 def _recover(message: str) -> RequestError:

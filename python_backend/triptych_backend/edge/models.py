@@ -58,7 +58,8 @@ class _Model:
         stage = layout.stages(manifest)[self.role]
         self.inputs = [spec.name for spec in stage.inputs]
         self.outputs = {spec.name: spec for spec in stage.outputs}
-        self.start(Context(repository, manifest, settings, Caller(manifest)))
+        self.caller = Caller(manifest)
+        self.start(Context(repository, manifest, settings, self.caller))
 
     def start(self, context: Context) -> None:
         raise NotImplementedError
@@ -123,6 +124,7 @@ class _AnswersLater(_Model):
 
     def finalize(self) -> None:
         self.stage.close()
+        self.caller.close()
         self.ledger.close()
         self.publisher.close()
 
