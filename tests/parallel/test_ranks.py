@@ -34,7 +34,7 @@ def test_a_split_model_generates_searches_samples_and_shares_prefixes(even_repos
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("save", "precision"),
-    [(blip2.save_opt, "fp32"), (deepseek.save_llama, "bf16"), (deepseek.save_ocr, "fp32")],
+    [(blip2.save_opt, "fp32"), (deepseek.save_llama, "fp16"), (deepseek.save_ocr, "fp32")],
 )
 def test_other_families_pass_the_gate_when_split(tmp_path, save, precision):
     options = ExportOptions(precision=precision, settings=BOTH, random_weights=precision != "fp32")

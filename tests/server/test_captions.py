@@ -96,12 +96,16 @@ def test_concurrent_images_are_batched_and_text_skips_the_vision_stage(real):
         names = ("nv_inference_count", "nv_inference_exec_count")
         return np.array([real.metric(name, "starter-fp32_vision_encoder") for name in names])
 
-    file, before = file_of(drawings.yin_yang()), counts()
+    # Each differs in a dot: a picture from the cache is gone before another can join its batch.
+    pictures = [drawings.yin_yang().convert("RGB") for _ in range(8)]
+    for index, picture in enumerate(pictures):
+        picture.paste((128, 128, 128), (4 * index, 0, 4 * index + 4, 4))
+    files, before = list(map(file_of, pictures)), counts()
     real.client.generate("starter-fp32", "Hello", max_tokens=2)
     real.client.embed("starter-fp32", "Hello")
     assert (counts() == before).all()
 
-    captions = together(lambda _: real.client.generate("starter-fp32", image=file).text, range(8))
+    captions = together(lambda file: real.client.generate("starter-fp32", image=file).text, files)
     images, batches = counts() - before
     assert captions == ["a photo of a yin yang symbol"] * 8
     assert images == 8
