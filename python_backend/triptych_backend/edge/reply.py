@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -15,6 +16,7 @@ from triptych_contract.errors import RAN_OUT, Overloaded, RequestError
 from triptych_contract.tensors import TensorSpec
 
 _log = logging.getLogger(__name__)
+_SETTLE_S = 0.1
 
 
 class TritonReply:
@@ -34,7 +36,7 @@ class TritonReply:
         self._outputs = outputs
         self._on_end = on_end
         self._lock = threading.Lock()
-        self._expired = False
+        self._expired = self._streamed = False
 
     def send(self, outputs: Tensors, final: bool = True) -> None:
         response = make_response(outputs, self._outputs)
@@ -45,6 +47,7 @@ class TritonReply:
         with self._lock:
             if self._sender is not None:
                 self._sender.send(response)
+                self._streamed = True
 
     def fail(self, error: RequestError) -> None:
         try:
@@ -58,8 +61,7 @@ class TritonReply:
             sender, self._sender = self._sender, None
             self._expired |= sender is not None
         if sender is not None:
-            error = make_error(Overloaded(RAN_OUT))
-            sender.send(error, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            self._send_last(sender, make_error(Overloaded(RAN_OUT)))
 
     def cancelled(self) -> bool:
         # Triton frees what `is_cancelled` reads once the final response has gone.
@@ -71,4 +73,12 @@ class TritonReply:
             sender, self._sender = self._sender, None
         self._on_end(self, "timeout" if self._expired else outcome)
         if sender is not None:
-            sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            self._send_last(sender, response)
+
+    def _send_last(self, sender: Any, response: Any) -> None:
+        """Triton's gRPC side frees a cancelled stream twice if it ends with a write unsettled."""
+        send = partial(sender.send, response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        if self._streamed and sender.is_cancelled():
+            threading.Timer(_SETTLE_S, send).start()
+        else:
+            send()
