@@ -50,13 +50,16 @@ def test_each_is_refused_under_a_memory_cap(eyes_repository, most_s):
             for stage in stages:
                 cap = stage.memory_info().data + size + MARGIN
                 stage.rlimit(resource.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))
+            times = []
             with Client(ports.url(ports.grpc), 60, batch_size=10**6) as whole:
-                start = time.perf_counter()
-                with pytest.raises(InvalidRequest, match=cause):
-                    getattr(whole, method)("eyes", **arguments)
-                took = time.perf_counter() - start
-            print(f"{cause:<20}{method:<10}{took:.2f} s")
-            assert most_s is None or took < most_s
+                # The median, since a virtual machine's first touch of 65 MB can take a second.
+                for _ in range(3 if most_s else 1):
+                    start = time.perf_counter()
+                    with pytest.raises(InvalidRequest, match=cause):
+                        getattr(whole, method)("eyes", **arguments)
+                    times.append(time.perf_counter() - start)
+            print(f"{cause:<20}{method:<10}{np.round(times, 2)} s")
+            assert most_s is None or np.median(times) < most_s
 
 
 @pytest.mark.soak

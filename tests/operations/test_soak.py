@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 
 import psutil
 import pytest
@@ -88,9 +89,9 @@ def test_four_times_the_queue_is_answered_or_refused(words_repository, limit):
     options, flags = {"max_tokens": 100, "ignore_eos": True}, f"--set=max_waiting_requests={limit}"
     with serving(words_repository, flags) as (_, ports, client):
         expected, timed = client.generate("words", "a", **options), limit == 1024
-        before = timed and rate()
+        before = timed and median(rate() for _ in range(9))
         endings = asyncio.run(flood())
-        after = rate()
+        after = median(rate() for _ in range(9 if timed else 1))
     kinds = Counter(map(type, endings))
     print(f"{dict(kinds)}; {before:.1f} requests/s before and {after:.1f} after")
     assert kinds.keys() == {Generation, Overloaded}
