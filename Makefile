@@ -17,7 +17,7 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m "slow and not long"
 
 test-long: $(INSTALLED)
 	$(BIN)/python -m pytest -m long -rP

@@ -134,7 +134,7 @@ def test_quantising_no_layer_is_an_error(tiny_bridge, tmp_path):
         ("distilbert/distilgpt2", 6),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.long
 def test_real_weights_in_int8_have_every_projection_converted_and_pass(tmp_path, source, layers):
     manifest = export(source, tmp_path, ExportOptions("lm", precision="int8"))
     graph = onnx.load(tmp_path / "lm/1/language_model.onnx", load_external_data=False).graph

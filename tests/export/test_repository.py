@@ -168,7 +168,7 @@ def test_weights_are_always_external_and_survive_a_move(tiny_gpt2, tmp_path):
     assert optimise_move_and_verify(tiny_gpt2, tmp_path) > 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_graph_past_protobufs_2_gb_limit(tmp_path):
     sizes = {"n_embd": 2048, "n_head": 16, "n_layer": 11}
     source = tiny.save_gpt2(tmp_path / "large", spread=0.02, **sizes)

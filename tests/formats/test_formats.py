@@ -22,7 +22,9 @@ VERSIONS = [Path(__file__).with_name(f"v{number}") for number in range(1, FORMAT
 BRIDGE = VERSIONS[0] / "bridge"
 
 
-@pytest.mark.parametrize("folder", VERSIONS[:2], ids=lambda folder: folder.name)
+@pytest.mark.parametrize(
+    "folder", [VERSIONS[0], pytest.param(VERSIONS[1], marks=pytest.mark.slow)], ids=["v1", "v2"]
+)
 def test_a_repository_serves_with_its_stored_options_and_verifies(folder):
     oracle, picture = Oracle(BRIDGE), Image.new("RGB", (9, 9), "teal")
     with served(folder / "repository") as server:
@@ -42,6 +44,7 @@ def test_a_repository_serves_with_its_stored_options_and_verifies(folder):
     assert {one.passed for one in lines} == {True}
 
 
+@pytest.mark.slow
 def test_a_version_3_repository_serves_and_verifies():
     """It has T5, matching on torch, pages with experts, and a chat template."""
     folder, picture = VERSIONS[2], blip2.PICTURES[0]

@@ -31,7 +31,7 @@ def test_a_split_model_generates_searches_samples_and_shares_prefixes(even_repos
     assert answers(Bench(even_repository, **BOTH)) == answers(Bench(even_repository))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("save", "precision"),
     [(blip2.save_opt, "fp32"), (deepseek.save_llama, "fp16"), (deepseek.save_ocr, "fp32")],

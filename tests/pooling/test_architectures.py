@@ -11,7 +11,7 @@ from triptych import InvalidRequest
 from triptych_contract.manifest import read_manifest
 from triptych_export.export import ExportOptions, export
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 BART = {
     "decoder_layers": 1,

@@ -14,6 +14,8 @@ from support.oracle import Oracle, error, unit
 from support.serving import run_cli, together
 from triptych import InvalidRequest
 
+pytestmark = pytest.mark.slow
+
 
 def close(ours, theirs):
     assert np.shape(ours) == tuple(np.shape(theirs))

@@ -12,6 +12,8 @@ from support.oracle import error
 from support.serving import file_of, together
 from triptych import InvalidRequest
 
+pytestmark = pytest.mark.slow
+
 SEEING = ["blip2-opt", "blip2-t5"]
 ALL = ["opt", "flan", "llama", *SEEING]
 

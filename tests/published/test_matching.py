@@ -11,6 +11,8 @@ from support.oracle import error, unit
 from triptych import InvalidRequest
 from triptych_export.export import ExportOptions, export
 
+pytestmark = pytest.mark.slow
+
 
 def test_vectors_and_scores_follow_the_published_steps(server, published):
     blip2.check_matching(server.client, "itm", published("itm"))

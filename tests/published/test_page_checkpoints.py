@@ -27,6 +27,8 @@ from triptych_export.gate.verify import verify
 from triptych_export.sources import EncoderSource, open_any_source
 from triptych_models import ops, saved
 
+pytestmark = pytest.mark.slow
+
 REAL = PixelRecipe(1024, 3, 1 / 255, [0.5] * 3, [0.5] * 3), Tiling(768, 2, 6, 144, [127] * 3)
 UNCHECKED = ExportOptions("ocr", precision="fp32", skip_verify=True)
 
@@ -65,7 +67,6 @@ def test_another_mask_gives_other_rows(checkpoint, pages_read, tmp_path, monkeyp
     assert np.abs(rows - pages_read[0][0]).max() > 0.01
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "first_spoilt"),
     [("sam_model.blocks.1.attn.rel_pos_w", 0), ("layers.2.mlp.experts.5.up_proj.weight", 2)],

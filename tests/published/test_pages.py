@@ -13,6 +13,8 @@ from support.serving import run_cli, together
 from triptych import InvalidRequest
 from triptych.ocr import PROMPT, as_markdown
 
+pytestmark = pytest.mark.slow
+
 
 def test_pages_with_any_number_of_tiles_give_the_references_rows_and_text(server, pages_read):
     deepseek.check_pages(server.client, "ocr", pages_read)

@@ -12,7 +12,9 @@ from triptych_contract.errors import Cancelled, InternalError
 from triptych_contract.manifest import read_manifest
 from triptych_export.export import ExportOptions, export
 
-RUNTIMES = ["onnxruntime", "torch", pytest.param("tensorrt", marks=pytest.mark.slow)]
+pytestmark = pytest.mark.slow
+
+RUNTIMES = ["onnxruntime", "torch", "tensorrt"]
 
 
 @pytest.fixture(scope="module", params=RUNTIMES)
@@ -52,8 +54,7 @@ def test_nan_in_a_source_and_a_cancelled_search_harm_nobody(bench):
     assert bench.engine.scheduler.num_reserved == 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("runtime", ["torch", "tensorrt"])
+@pytest.mark.parametrize("runtime", ["torch", pytest.param("tensorrt", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", ["blip2-opt", "blip2-t5", "itm"])
 def test_each_kind_equals_transformers_through_the_server(
     exported, published, tmp_path, name, runtime
@@ -64,7 +65,6 @@ def test_each_kind_equals_transformers_through_the_server(
         check(server.client, name, published(name))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["blip2-t5", "itm"])
 def test_every_graph_builds_in_fp16_at_opt_and_max(exported, name):
     repository = exported(name, "tensorrt", "fp16")
@@ -85,7 +85,6 @@ def test_grouped_heads_and_rotary_positions_in_captured_steps(exported, publishe
     assert [one.ids for one in answers] == [reference.generate(text)[1] for text in blip2.TEXTS]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["torch", "tensorrt"])
 def test_pages_equal_transformers_through_the_server(exported, pages_read, tmp_path, runtime):
     repository = pretending_copy(exported("ocr", runtime), tmp_path / "models")
@@ -93,7 +92,6 @@ def test_pages_equal_transformers_through_the_server(exported, pages_read, tmp_p
         deepseek.check_pages(server.client, "ocr", pages_read)
 
 
-@pytest.mark.slow
 def test_experts_in_captured_steps(exported, reader):
     with pretend_gpu(repository := exported("ocr", "torch")):
         bench = Bench(repository, max_batch_sequences=4, max_batch_tokens=32)
@@ -105,7 +103,7 @@ def test_experts_in_captured_steps(exported, reader):
 
 @pytest.mark.parametrize(
     ("runtime", "precision"),
-    [("onnxruntime", "int8"), pytest.param("tensorrt", "fp16", marks=pytest.mark.slow)],
+    [("onnxruntime", "int8"), ("tensorrt", "fp16")],
 )
 def test_a_page_reader_below_fp32_is_close_and_really_rounded(
     checkpoint, tmp_path, runtime, precision

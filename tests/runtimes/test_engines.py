@@ -154,7 +154,7 @@ def test_auto_goes_on_to_torch_when_the_engines_fail_and_says_so(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.long)])
 def test_starter_builds_at_opt_and_max_and_its_files_pass_the_gate(tmp_path, precision):
     manifest = export("starter", tmp_path, ExportOptions(None, "tensorrt", precision))
     assert [one.passed for one in manifest.fidelity] == [True] * 10
@@ -164,7 +164,7 @@ def test_starter_builds_at_opt_and_max_and_its_files_pass_the_gate(tmp_path, pre
     assert len(build_at_max(tmp_path, manifest)) == 4
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_gpt2_in_int8_has_every_projection_converted_and_passes_the_gate(tmp_path):
     manifest = export("openai-community/gpt2", tmp_path, ExportOptions(None, "tensorrt", "int8"))
     graph = onnx.load(tmp_path / "gpt2/1/language_model.onnx", load_external_data=False).graph

@@ -18,6 +18,8 @@ from triptych_export.export import ExportOptions, export
 from triptych_export.gate.running import LanguageRunner, image_graphs
 from triptych_export.graphs.writer import GraphWriter
 
+pytestmark = pytest.mark.slow
+
 RUNTIMES = ["torch", "tensorrt"]
 
 
@@ -85,7 +87,6 @@ def test_activations_as_large_as_gpt2s_do_not_overflow(tiny_gpt2, tmp_path, runt
     assert error(logits.log_softmax(-1).numpy(), oracle.logprobs(text)) <= 0.003
 
 
-@pytest.mark.slow
 def test_what_overflows_fp16_is_refused_by_name_and_auto_goes_on_to_bf16(tiny_gpt2, tmp_path):
     source = str(tiny.variant(tiny_gpt2, tmp_path / "louder", weights=with_outliers(100_000)))
     with pytest.raises(TriptychError, match="fails the fidelity gate at --precision fp16"):
@@ -95,7 +96,6 @@ def test_what_overflows_fp16_is_refused_by_name_and_auto_goes_on_to_bf16(tiny_gp
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-@pytest.mark.slow
 def test_a_tower_whose_norms_would_overflow_keeps_its_features(tiny_bridge, tmp_path, runtime):
     def change(weights):
         weights["vit.embeddings.position_embeddings"][..., 7] = 1000

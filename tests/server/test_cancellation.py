@@ -8,6 +8,8 @@ from support.serving import served, wait_until
 from triptych import Client, Overloaded, TriptychError
 from triptych_export.export import ExportOptions, export
 
+pytestmark = pytest.mark.slow
+
 LONG = {"max_tokens": 900, "ignore_eos": True}
 
 

@@ -112,7 +112,7 @@ def test_concurrent_images_are_batched_and_text_skips_the_vision_stage(real):
     assert batches < 8
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_starter_names_nine_in_ten_held_out_photos(starter, public_data):
     with tarfile.open(public_data("captioned_photos.tar")) as archive:
         files = {

@@ -13,8 +13,10 @@ from triptych.server.binary import triton_command
 from triptych.server.ports import Ports
 from triptych_export.export import ExportOptions, export
 
+pytestmark = pytest.mark.slow
 
-@pytest.fixture(scope="module", params=["torch", pytest.param("tensorrt", marks=pytest.mark.slow)])
+
+@pytest.fixture(scope="module", params=["torch", "tensorrt"])
 def client(request, tiny_export, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served") / "models"
     repository = pretending_copy(tiny_export(request.param), folder)
@@ -34,7 +36,7 @@ def test_a_bad_id_never_reaches_the_device(client):
     parity.check_a_bad_id_harms_nobody(client, "eyes")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_real_weights_on_torch_caption_and_a_cancelled_stream_stops(tmp_path, oracle):
     from triptych_export.samples.drawings import stop_sign
 
@@ -75,7 +77,6 @@ onnx_decoder.OnnxDecoder.run = run_until_13
 """
 
 
-@pytest.mark.slow
 def test_a_stage_that_loses_its_device_answers_and_is_restarted(words_repository, tmp_path, capfd):
     model = shutil.copytree(words_repository, tmp_path / "models") / "words/1/model.py"
     model.write_text(LOSE_THE_DEVICE + model.read_text())

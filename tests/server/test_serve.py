@@ -29,7 +29,9 @@ def shared_regions():
     return set(Path("/dev/shm").glob("triptych_*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM, signal.SIGKILL]
+)
 def test_a_signal_takes_triton_down_and_leaves_nothing(words_repository, number):
     before = shared_regions()
     with serving(words_repository) as (process, ports, client):

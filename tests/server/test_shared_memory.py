@@ -9,7 +9,7 @@ from triptych import InternalError, InvalidRequest
 from triptych_export.export import ExportOptions, export
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("size", "must_succeed"), [("2g", True), ("64m", False)])
 def test_the_largest_images_succeed_or_name_the_remedy(
     eyes_repository, tmp_path, size, must_succeed
