@@ -23,7 +23,7 @@ from triptych_export.deepseek.part import PagePart
 from triptych_export.encoders.part import EncoderPart
 from triptych_export.encoders.tracing import Untraceable
 from triptych_export.gate.checks import Gate
-from triptych_export.gate.compare import RELATIVE_ERROR
+from triptych_export.gate.compare import CLASS_GAP, RELATIVE_ERROR
 from triptych_export.gate.encoder import EncoderGate
 from triptych_export.gate.matching import MatchingGate
 from triptych_export.parts import LanguagePart, MatchingPart, Part, VisionPart, precisions_to_try
@@ -108,9 +108,9 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
         return job.export_for(*targets.candidates("torch", options.precision))
 
 
-def _with_room(one: Measurement) -> Measurement:
+def _with_room(one: Measurement, share: float = 0.75) -> Measurement:
     """The coarsest recipes must leave some of a limit to other inputs, and to later stages."""
-    return replace(one, limit=0.75 * one.limit) if one.bound == "at most" else one
+    return replace(one, limit=share * one.limit) if one.bound == "at most" else one
 
 
 class _Job:
@@ -213,6 +213,12 @@ class _Job:
             # An encoder has no later stage, and its error hardly depends on the text.
             if coarse and "encoder" not in part.names:
                 judged = [_with_room(one) for one in found]
+            if asked == "auto" and any(p.int8 for p in recipe):
+                # A worst case, and texts that the model is less sure of can double it.
+                judged = [
+                    _with_room(raw, 0.5) if raw.name == CLASS_GAP else one
+                    for raw, one in zip(found, judged, strict=True)
+                ]
             failures = "; ".join(
                 f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
                 for one in judged

@@ -10,11 +10,13 @@ import pytest
 import torch
 
 from support import tiny
+from support.encoders import SEQUENCE
 from support.serving import run_cli
 from triptych import TriptychError
 from triptych_contract.manifest import read_manifest
 from triptych_export import parts, samples
 from triptych_export.export import ExportOptions, export
+from triptych_export.gate import compare
 from triptych_export.gate.checks import token_windows
 from triptych_export.gate.verify import verify
 from triptych_export.graphs import cpu
@@ -183,3 +185,21 @@ def test_mixed_rows_pass_the_gate_and_are_really_rounded(tmp_path, monkeypatch):
     manifest = export(str(source), tmp_path / "m", ExportOptions(random_weights=True))
     assert manifest.precisions["language_model"].endswith("by mixed rows in blocks, head")
     assert [1e-3 < one.value < one.limit for one in manifest.fidelity] == [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("asked", "gap", "kept"),
+    [("auto", 0.009, "int8"), ("auto", 0.011, "fp32"), ("int8", 0.011, "int8")],
+)
+def test_auto_keeps_a_classifiers_int8_only_with_room(
+    tiny_gpt2, tmp_path, monkeypatch, asked, gap, kept
+):
+    def off_by_gap(_, theirs, exact):
+        return classes(theirs + (0 if exact else gap), theirs, exact)
+
+    classes = compare.classes
+    monkeypatch.setattr(compare, "classes", off_by_gap)
+    tiny.save_gpt2_classifier(tmp_path / "classes", tiny_gpt2, SEQUENCE, num_labels=3)
+    options = ExportOptions(precision=asked)
+    manifest = export(str(tmp_path / "classes"), tmp_path / "models", options)
+    assert manifest.precisions["language_model"].startswith(kept)

@@ -10,6 +10,7 @@ from torch import Tensor
 from triptych_contract.manifest import Measurement
 
 RELATIVE_ERROR = "relative L2 error"
+CLASS_GAP = "classes and scores: largest difference"
 
 
 def relative_error(
@@ -29,7 +30,7 @@ def relative_error(
 def classes(ours: Tensor, theirs: Tensor, exact: bool) -> list[Measurement]:
     """Probabilities or scores, [rows, labels]."""
     gap, most = _number((ours - theirs).abs().max()), 1e-4 if exact else 0.02
-    found = [Measurement("classes and scores: largest difference", gap, "at most", most)]
+    found = [Measurement(CLASS_GAP, gap, "at most", most)]
     if not exact and ours.shape[1] > 1:
         share = float((ours.argmax(1) == theirs.argmax(1)).double().mean())
         found.append(Measurement("classes: same top choice", share, "at least", 0.99))
