@@ -26,7 +26,14 @@ from triptych_export.gate.checks import Gate
 from triptych_export.gate.compare import CLASS_GAP, RELATIVE_ERROR
 from triptych_export.gate.encoder import EncoderGate
 from triptych_export.gate.matching import MatchingGate
-from triptych_export.parts import LanguagePart, MatchingPart, Part, VisionPart, precisions_to_try
+from triptych_export.parts import (
+    LanguagePart,
+    MatchingPart,
+    Part,
+    Recipe,
+    VisionPart,
+    precisions_to_try,
+)
 from triptych_export.perf_inputs import write_perf_inputs
 from triptych_export.poolers.pooler import Pooler, PoolerOptions, read_pooler
 from triptych_export.progress import say
@@ -108,9 +115,19 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
         return job.export_for(*targets.candidates("torch", options.precision))
 
 
-def _with_room(one: Measurement, share: float = 0.75) -> Measurement:
-    """The coarsest recipes must leave some of a limit to other inputs, and to later stages."""
-    return replace(one, limit=share * one.limit) if one.bound == "at most" else one
+def _with_room(one: Measurement, part: Part, recipe: Recipe, asked: str) -> Measurement:
+    """A line as a recipe is chosen by it, which for some int8 is stricter than the gate."""
+    int8 = [precision.int8 for precision in recipe if precision.int8]
+    if int8 and asked == "auto" and one.name == CLASS_GAP:
+        # It is a worst case, and texts that the model is less sure of can double it.
+        return replace(one, limit=0.5 * one.limit)
+    # The coarsest recipes must leave some of a limit to other inputs, and to later stages. An
+    # encoder has no later stage, and its vectors' error hardly depends on the text.
+    last = "language_model" in part.names
+    coarse = any(way.by_rows and (way.mixed or not last) for way in int8)
+    if coarse and "encoder" not in part.names and one.bound == "at most":
+        return replace(one, limit=0.75 * one.limit)
+    return one
 
 
 class _Job:
@@ -207,18 +224,7 @@ class _Job:
             found = self._check(part.names[0], folder, tried)
             if self._options.random_weights:
                 found = [one for one in found if one.name.endswith(RELATIVE_ERROR)]
-            judged = found
-            last = "language_model" in part.names
-            coarse = any(p.int8 and p.int8.by_rows and (p.int8.mixed or not last) for p in recipe)
-            # An encoder has no later stage, and its error hardly depends on the text.
-            if coarse and "encoder" not in part.names:
-                judged = [_with_room(one) for one in found]
-            if asked == "auto" and any(p.int8 for p in recipe):
-                # A worst case, and texts that the model is less sure of can double it.
-                judged = [
-                    _with_room(raw, 0.5) if raw.name == CLASS_GAP else one
-                    for raw, one in zip(found, judged, strict=True)
-                ]
+            judged = [_with_room(one, part, recipe, asked) for one in found]
             failures = "; ".join(
                 f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
                 for one in judged
