@@ -16,6 +16,7 @@ import torch
 
 from support.graph_capture import launch
 from triptych_contract.manifest import exports_in, read_manifest
+from triptych_contract.render import belongs_to
 from triptych_export.engines.building import profiles_for
 from triptych_export.engines.simulation import SimulatedEngine
 from triptych_export.targets import engine_ranges
@@ -199,6 +200,12 @@ class IExecutionContext(_Checked):
         graph.bind(self._profile, tensors, keep=False)()
 
 
+def _owner(plan):
+    repository, model = plan.parents[2], plan.parents[1]
+    (name,) = (one for one in exports_in(repository) if belongs_to(model, one))
+    return read_manifest(repository, name)
+
+
 def module(search, package, version=tensorrt_rtx.__version__):
     """A stand-in for the package. It can load the plans of the repositories under `search`."""
 
@@ -209,8 +216,7 @@ def module(search, package, version=tensorrt_rtx.__version__):
         def deserialize_cuda_engine(self, content):
             for plan in Path(search).rglob("*.plan"):
                 if plan.stat().st_size == len(content) and plan.read_bytes() == content:
-                    repository = plan.parents[2]
-                    manifest = read_manifest(repository, exports_in(repository)[0])
+                    manifest = _owner(plan)
                     return ICudaEngine(plan, engine_ranges(manifest, plan.stem))
             return None
 
