@@ -8,7 +8,7 @@ export DEMO_IMAGE := $(value IMAGE)
 unexport IMAGE
 export BANKING77 ?= $(wildcard $(or $(TRIPTYCH_TEST_DATA),../shared/data)/text/banking77_test.csv)
 
-.PHONY: demo test test-slow test-long soak test-install test-gpu test-models install tensorrt export engines engines-large serve check bench bench-full perf
+.PHONY: demo test test-slow test-long soak test-install test-gpu test-models install tensorrt export engines engines-large serve check bench bench-engine bench-full gpu-report perf
 
 demo: $(EXPORTED)
 	@$(BIN)/triptych demo --repository model_repository $${DEMO_IMAGE:+--image "$$DEMO_IMAGE"}
@@ -61,6 +61,13 @@ check: $(INSTALLED)
 
 bench: tensorrt
 	$(BIN)/triptych bench --out bench.json $${BANKING77:+--texts "$$BANKING77"}
+
+bench-engine: $(INSTALLED)
+	$(BIN)/python -m benchmarks.engine $${BASELINE:+--baseline "$$BASELINE"}
+
+# It installs nothing, so that it also runs offline, in an environment that BIN names.
+gpu-report:
+	$(BIN)/python -m benchmarks.gpu_report --out gpu-report.json
 
 perf: $(EXPORTED)
 	$(BIN)/triptych perf model_repository

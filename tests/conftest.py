@@ -14,9 +14,13 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Only `make test-gpu` sees a GPU, so the other tests mean the same on every machine."""
+    """Only `make test-gpu` sees a GPU, so the other tests mean the same on every machine.
+
+    Kernels in the Triton language then run in its interpreter.
+    """
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

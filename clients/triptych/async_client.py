@@ -47,9 +47,17 @@ class AsyncClient(calls.BaseClient):
     async def generate(
         self, model: str, prompt: Prompt = None, *, image: "Picture | None" = None, **options: Any
     ) -> Generation:
-        options = {"image": image, **calls.unstreamed(options)}
+        options = {"image": image, **calls.one_answer(options)}
         (answer,) = [piece async for piece in self._pieces(model, prompt, options)]
         return answer
+
+    async def sample(
+        self, model: str, prompt: Prompt = None, *, n: int, **options: Any
+    ) -> list[Generation]:
+        """`n` answers to one prompt, which is read once. It takes what `generate` takes."""
+        options = {"n": n, **calls.unstreamed(options)}
+        answers = [one async for one in self._pieces(model, prompt, options)]
+        return sorted(answers, key=lambda one: one.index)
 
     def stream(
         self, model: str, prompt: Prompt = None, *, image: "Picture | None" = None, **options: Any
@@ -131,14 +139,16 @@ class AsyncClient(calls.BaseClient):
         request, waits = calls.generate_request(model, prompt, options), self._waits()
         while True:
             self._check_open()
-            piece = None
+            piece, num_finished = None, 0
             try:
                 async with aclosing(self._transport.stream(request)) as responses:
                     async for outputs in responses:
-                        yield (piece := Generation.read(outputs))
+                        piece = Generation.read(outputs)
+                        num_finished += bool(piece.finish_reason)
+                        yield piece
                 raise InternalError("the server ended the stream before the answer was complete")
             except TriptychError as error:
-                if piece and piece.finish_reason:
+                if piece and num_finished == (options.get("n") or 1):
                     return
                 # Once a piece is out, another try would repeat it.
                 if piece or not isinstance(error, calls.RETRIED) or not (wait := next(waits, 0)):

@@ -151,6 +151,12 @@ def unstreamed(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def one_answer(options: dict[str, Any]) -> dict[str, Any]:
+    if options.get("n") not in (None, 1):
+        raise InvalidRequest("generate gives one answer; call sample or stream for n of them")
+    return unstreamed(options)
+
+
 def classify_options(options: dict[str, Any]) -> dict[str, Any]:
     if options.get("text_pair") is not None:
         options = {"task": "classify", **options}

@@ -8,8 +8,10 @@ import numpy as np
 import numpy.typing as npt
 
 from triptych_contract.errors import InvalidRequest
+from triptych_contract.tensors import GENERATE_OUTPUTS
 
 Outputs = dict[str, npt.NDArray[Any]]
+_SCALARS = [spec.name for spec in GENERATE_OUTPUTS if spec.dims == (1,)]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class Generation:
     prompt_top_token_logprobs: list[list[float]] | None = None
     prompt_top_token_texts: list[list[str]] | None = None
     prompt_text: str | None = None
+    # Which of a request's `n` samples this is.
+    index: int = 0
+    # In a sample's first and last piece. It depends on earlier requests, so `==` leaves it out.
+    num_cached_tokens: int | None = field(default=None, compare=False)
 
     @staticmethod
     def read(outputs: Outputs) -> "Generation":
@@ -40,8 +46,7 @@ class Generation:
             raise InvalidRequest("that model does not generate; name the export itself")
         # A newer server may send outputs that this client has no field for.
         values = {n: a.tolist() for n, a in outputs.items() if n in Generation.__annotations__}
-        for scalar in ("finish_reason", "num_input_tokens", "num_output_tokens", "prompt_text"):
-            values[scalar] = values.get(scalar, [None])[0]
+        values |= {name: values[name][0] for name in _SCALARS if name in values}
         return Generation(text=outputs["text_output"][0], **values)
 
 

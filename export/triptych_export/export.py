@@ -8,7 +8,6 @@ from pathlib import Path
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import (
-    RUNTIMES,
     Manifest,
     Measurement,
     check_name,
@@ -17,6 +16,7 @@ from triptych_contract.manifest import (
 )
 from triptych_contract.placement import check_ranks
 from triptych_contract.render import render
+from triptych_contract.runtimes import PRECISIONS, RUNTIMES, TORCH
 from triptych_contract.settings import Settings
 from triptych_export import targets
 from triptych_export.deepseek.part import PagePart
@@ -75,7 +75,7 @@ class ExportOptions:
     def check(self) -> None:
         for flag, value, allowed in (
             ("--runtime", self.runtime, ("auto", *RUNTIMES)),
-            ("--precision", self.precision, ("auto", *targets.PRECISIONS["tensorrt"])),
+            ("--precision", self.precision, ("auto", *PRECISIONS)),
         ):
             if value not in allowed:
                 raise TriptychError(
@@ -89,7 +89,7 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
     options.check()
     name = check_name(default_name(source_name) if options.name is None else options.name)
     splits = Settings().changed(options.settings).ranks > 1
-    runtime = "torch" if splits and options.runtime == "auto" else options.runtime
+    runtime = TORCH.name if splits and options.runtime == "auto" else options.runtime
     *preferred, last = targets.candidates(runtime, options.precision)
     source = open_any_source(source_name, trust_remote_code=options.trust_remote_code)
     if isinstance(source, MatchingSource) and (
@@ -98,6 +98,9 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
         raise TriptychError(f"{name} matches, and takes no --head, --matryoshka or --pooling step")
     if isinstance(source, Source):
         source = source.within(options.settings.get("context_tokens", 0))
+        spec = source.language_spec()
+        if not source.vision_spec():  # With its language model paged, nothing is left for engines.
+            preferred = [one for one in preferred if not one.language_runtime(spec)]
     pooler = read_pooler(source.checkpoint, source.body(), options.pooler)
     job = _Job(name, source, pooler, repository, options)
     for target in preferred:
@@ -112,7 +115,7 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
         if options.precision == "int8":
             raise TriptychError(f"{why}, and the torch runtime has no int8") from error
         say(f"Falling back to the torch runtime: {why}")
-        return job.export_for(*targets.candidates("torch", options.precision))
+        return job.export_for(*targets.candidates(TORCH.name, options.precision))
 
 
 def _with_room(one: Measurement, part: Part, recipe: Recipe, asked: str) -> Measurement:
@@ -171,6 +174,13 @@ class _Job:
             pooler=self._pooler.spec,
             matching=source.matching_spec() if isinstance(source, MatchingSource) else None,
         )
+        if isinstance(source, Source):
+            manifest = replace(
+                manifest, language_runtime=target.language_runtime(manifest.language)
+            )
+            if not self._options.settings.get("context_tokens"):
+                source = source.within(targets.usual_context(manifest))
+                manifest = replace(manifest, language=source.language_spec())
         manifest = replace(
             manifest, settings=targets.settings_for(manifest, self._options.settings)
         )

@@ -4,6 +4,7 @@ import numpy as np
 from torch import nn
 
 from triptych_contract import layout
+from triptych_contract.runtimes import RuntimeSpec
 from triptych_export.blip2 import Matching
 from triptych_export.bridge.stored import Bridge
 from triptych_export.deepseek.opening import PageReader
@@ -16,9 +17,9 @@ from triptych_export.weights import Network
 _GRID = ("lines", "columns")
 
 
-def language_graphs(model: LanguageModel, runtime: str) -> list[GraphSpec]:
+def language_graphs(model: LanguageModel, runtime: RuntimeSpec) -> list[GraphSpec]:
     """ONNX Runtime takes a decoder's rows packed end to end, and TensorRT on a grid."""
-    spec, packed = model.spec, runtime == "onnxruntime"
+    spec, packed = model.spec, not runtime.uses_gpu
     rows, integers = (("rows",), np.int64) if packed else (_GRID, np.int32)
     inputs: Inputs = {
         "embeds": (np.float32, (*rows, spec.width)),

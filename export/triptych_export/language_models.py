@@ -31,8 +31,6 @@ _NOT_IMPLEMENTED: dict[str, Callable[[dict[str, Any]], str | None]] = {
     "qwen2": llama.not_implemented,
     "t5": lambda _: None,
 }
-# A device's cache has a whole context for each sequence, and some models state 131,072.
-_USUAL_MOST_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -58,10 +56,8 @@ class LanguageModel:
         return [self.network, *filter(None, [self.encoder])]
 
     def within(self, context_tokens: int) -> "LanguageModel":
-        """With no longer a context than this; 0 is the usual limit."""
-        if not context_tokens and not isinstance(self.network.module, llama.Llama):
-            return self
-        most = min(self.spec.context_tokens, context_tokens or _USUAL_MOST_CONTEXT)
+        """With no longer a context than this. 0 leaves the checkpoint's own."""
+        most = min(self.spec.context_tokens, context_tokens or self.spec.context_tokens)
         return replace(self, spec=replace(self.spec, context_tokens=most))
 
 

@@ -40,7 +40,7 @@ def precisions_to_try(manifest: Manifest, asked: str) -> list[str]:
     """Fastest first. fp16 comes before bf16, which is no faster and rounds 8 times as much."""
     if asked != "auto":
         return [asked]
-    if manifest.runtime == "onnxruntime":
+    if not manifest.runtime_spec.uses_gpu:
         return ["int8", "fp32"]
     return ["fp16", "bf16", "fp32"] if manifest.build.gpu or manifest.build.tensorrt else ["fp32"]
 
@@ -96,14 +96,14 @@ class LanguagePart(OwnNetworks):
         )
 
     def recipes(self, precision: str) -> list[Recipe]:
-        if (precision, self._runtime) == ("fp32", "onnxruntime"):
+        on_cpu = not self._runtime.uses_gpu
+        if on_cpu and precision == "fp32":
             # On some processors, fp32's own rounding takes GPT-2's logits just past their limit.
             return [(one,) * len(self.names) for one in (_FP32, Precision(in_parts=True))]
-        if (precision, self._runtime) == ("int8", "torch"):  # In an export for TensorRT.
+        if precision not in self._runtime.precisions:  # Experts, in an int8 export for TensorRT.
             precision = "fp16"
         if precision != "int8":
             return [(Precision(precision),) * len(self.names)]
-        on_cpu = self._runtime == "onnxruntime"
         sizes = self._calibrate() if on_cpu else [{}] * len(self.names)
         if self._spec.has_experts:
             # A rounding error before the router can change its choice, which is a large error.
@@ -197,7 +197,7 @@ class _WithTower(OwnNetworks):
     def recipes(self, precision: str) -> Iterator[Recipe]:
         rest = self.names[1:]
         exact = [_FP32] * len(rest)
-        if self._manifest.runtime == "onnxruntime" and precision == "int8":
+        if not self._manifest.runtime_spec.uses_gpu and precision == "int8":
             sizes = self._calibration[0]
             if _is_large(self._tower.network):
                 early = early_blocks(self._tower.network)
@@ -211,8 +211,8 @@ class _WithTower(OwnNetworks):
         if precision == "int8":
             tower = Precision("fp16", Int8({}, None))
         if half != _FP32:
-            on_cpu = (layout.runtime_of(self._manifest, name) == "onnxruntime" for name in rest)
-            yield tower, *(_FP32 if one else half for one in on_cpu)
+            runtimes = (layout.runtime_of(self._manifest, name) for name in rest)
+            yield tower, *(half if one.uses_gpu else _FP32 for one in runtimes)
         yield tower, *exact
 
     @cached_property

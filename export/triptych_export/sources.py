@@ -53,7 +53,8 @@ class Source(_Located):
 
     def within(self, context_tokens: int) -> "Source":
         vision = self.vision_spec()
-        if 0 < context_tokens < (least := _LEAST_TEXT + (vision.rows_per_image if vision else 0)):
+        least = _LEAST_TEXT + (vision.rows_per_image if vision else 0)
+        if 0 < context_tokens < min(least, self.language_model.spec.context_tokens):
             raise TriptychError(f"context_tokens must be at least {least} for this model")
         return replace(self, language_model=self.language_model.within(context_tokens))
 

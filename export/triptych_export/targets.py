@@ -9,7 +9,8 @@ import torch
 from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_contract import grid_shapes, layout
 from triptych_contract.errors import TriptychError
-from triptych_contract.manifest import Build, Manifest
+from triptych_contract.manifest import Build, LanguageSpec, Manifest
+from triptych_contract.runtimes import ONNX_RUNTIME, RUNTIMES, TENSORRT, TORCH
 from triptych_contract.settings import Settings
 from triptych_contract.step_shapes import EncoderShapes, StepShapes, buckets
 from triptych_export.engines.building import Range, build_engine, installed_tensorrt
@@ -19,67 +20,77 @@ from triptych_export.graphs.tensorrt import TensorRtLowering
 from triptych_export.progress import say
 from triptych_models import saved
 
-PRECISIONS = {
-    "onnxruntime": ("fp32", "int8"),
-    "torch": ("fp32", "fp16", "bf16"),
-    "tensorrt": ("fp32", "fp16", "bf16", "int8"),
+_PAGED_GPU = {
+    "max_batch_sequences": 256,
+    "max_batch_tokens": 2048,
+    "max_mixed_prefill_tokens": 2048,
 }
-_GPU_SEQUENCES = 64
-_GPU_BATCH_TOKENS = 1024
-_CACHE_SHARE_OF_GPU = 0.25
+# The next six are for a device's cache of slots, which has a whole context for each sequence.
+# Some models state a context of 131,072.
+_USUAL_ENGINE_CONTEXT = 8192
+_GPU_SLOTS = 64
+_GPU_SLOT_BATCH_TOKENS = 1024
+_SLOTS_SHARE_OF_GPU = 0.25
 _UNKNOWN_DEVICE_CACHE_BYTES = 7 * 2**30
-_HOST_CACHE_BYTES = 2 * 2**30
 # Below this, every slot counts: the published captions are made with five beams.
 _FEW_SEQUENCES = 8
-_PAGES_AT_ONCE = 4
 _CPU_ENCODER = {"max_batch_sequences": 64, "max_batch_tokens": 512}
 _GPU_ENCODER = {"max_batch_sequences": 256, "max_batch_tokens": 16384, "max_encoder_tokens": 8192}
 
 
 @dataclass(frozen=True)
 class Target:
+    """With `pages_if_possible`, a language model that can be paged is left to the torch runtime."""
+
     runtime: str
     build: Build
+    pages_if_possible: bool = False
 
     def __str__(self) -> str:
         return f"{self.build.tensorrt or self.runtime} on {self.build.gpu or 'the CPU'}"
 
+    def language_runtime(self, spec: LanguageSpec) -> str | None:
+        """For a model that generates: its language model's runtime, if that is another."""
+        return TORCH.name if self.pages_if_possible and not spec.reads_source else None
+
+
+def usual_context(manifest: Manifest) -> int:
+    """The checkpoint's own, except in an engine."""
+    context = manifest.language.context_tokens
+    if layout.runtime_of(manifest, "language_model").builds_engines:
+        return min(context, _USUAL_ENGINE_CONTEXT)
+    return context
+
 
 def settings_for(manifest: Manifest, given: Mapping[str, int]) -> dict[str, int]:
     """What to store. An engine's limits always are, so that they outlive our defaults."""
-    spec, for_gpu = manifest.language, manifest.build.gpu or manifest.runtime == "tensorrt"
-    given = {
-        key: value for key, value in given.items() if key != "context_tokens"
-    }  # It is in spec.
+    for_gpu = bool(manifest.build.gpu) or manifest.runtime_spec.builds_engines
+    # The context is in the manifest's own field.
+    given = {key: value for key, value in given.items() if key != "context_tokens"}
     if manifest.encoder:
         return {**(_GPU_ENCODER if for_gpu else _CPU_ENCODER), **given}
-    if manifest.matching:
-        return dict(given)
-    values_per_token = 2 * spec.layers * spec.heads * spec.head_size
-    # A page's answer reserves a whole context, and seldom fills a quarter of it.
-    least = spec.context_tokens * (_PAGES_AT_ONCE if manifest.tiling else 1)
-    fitting = _HOST_CACHE_BYTES // (4 * values_per_token)
-    usual = Settings.cache_tokens
-    tokens = max(least, min(usual, fitting) if manifest.runtime == "onnxruntime" else usual)
-    host = {"cache_tokens": tokens} if tokens != usual else {}
-    if manifest.runtime == "onnxruntime":
-        return {**host, **given}
-    # A device's cache has a whole context for each sequence.
-    room, most = _UNKNOWN_DEVICE_CACHE_BYTES, Settings.max_batch_sequences
+    runtime = layout.runtime_of(manifest, "language_model")
+    if manifest.matching or not runtime.uses_gpu:
+        return given
+    if runtime.pages_cache and not manifest.language.reads_source:
+        return {**(_PAGED_GPU if for_gpu else {}), **given}
+    return {**_slot_settings(manifest, for_gpu), **given}
+
+
+def _slot_settings(manifest: Manifest, for_gpu: bool) -> dict[str, int]:
+    spec = manifest.language
+    cache_bytes, most = _UNKNOWN_DEVICE_CACHE_BYTES, Settings.max_batch_sequences
     if manifest.build.gpu:
-        room = int(_CACHE_SHARE_OF_GPU * torch.cuda.get_device_properties().total_memory)
-        most = _GPU_SEQUENCES
-    fit = room // ((2 if for_gpu else 4) * values_per_token * spec.context_tokens)
+        cache_bytes = int(_SLOTS_SHARE_OF_GPU * torch.cuda.get_device_properties().total_memory)
+        most = _GPU_SLOTS
+    fit = cache_bytes // ((2 if for_gpu else 4) * spec.cached_values * spec.context_tokens)
     sequences = max(n for n in (1, *range(_FEW_SEQUENCES), *buckets(most)) if n <= max(1, fit))
     if not for_gpu:
-        return {**host, **({"max_batch_sequences": sequences} if sequences < most else {}), **given}
-    sequences = given.get("max_batch_sequences", sequences)
+        return {"max_batch_sequences": sequences} if sequences < most else {}
     return {
         "max_batch_sequences": sequences,
-        "max_batch_tokens": _GPU_BATCH_TOKENS,
-        "max_mixed_prefill_tokens": _GPU_BATCH_TOKENS,
-        "cache_tokens": sequences * spec.context_tokens,
-        **given,
+        "max_batch_tokens": _GPU_SLOT_BATCH_TOKENS,
+        "max_mixed_prefill_tokens": _GPU_SLOT_BATCH_TOKENS,
     }
 
 
@@ -87,21 +98,23 @@ def candidates(runtime: str, precision: str) -> list[Target]:
     """The runtimes to try, fastest first."""
     gpu = gpu_name()
     if runtime == "auto":
-        names = ["tensorrt", "torch", "onnxruntime"] if gpu else ["onnxruntime"]
+        wanted = [TENSORRT, TORCH, ONNX_RUNTIME] if gpu else [ONNX_RUNTIME]
     else:
-        names = [runtime]
-    if not (able := [name for name in names if precision in ("auto", *PRECISIONS[name])]):
-        others = " or ".join(name for name in PRECISIONS if precision in PRECISIONS[name])
+        wanted = [RUNTIMES[runtime]]
+    able = [one for one in wanted if precision in ("auto", *one.precisions)]
+    if not able:
+        others = " or ".join(one.name for one in RUNTIMES.values() if precision in one.precisions)
         raise TriptychError(
-            f"--precision '{precision}' is not available on {names[0]}, which has "
-            f"{', '.join(PRECISIONS[names[0]])}; it needs --runtime {others}"
+            f"--precision '{precision}' is not available on {wanted[0].name}, which has "
+            f"{', '.join(wanted[0].precisions)}; it needs --runtime {others}"
         )
+    pages = runtime == "auto" and TORCH in able
     found: list[Target] = []
-    for name in able[:2]:
-        if name != "tensorrt":
-            return [*found, Target(name, Build(gpu if name == "torch" else None))]
+    for one in able[:2]:
+        if not one.builds_engines:
+            return [*found, Target(one.name, Build(gpu if one.uses_gpu else None))]
         try:
-            found.append(Target(name, Build(gpu, installed_tensorrt(gpu))))
+            found.append(Target(one.name, Build(gpu, installed_tensorrt(gpu)), pages))
         except TriptychError as error:
             if runtime != "auto":
                 raise
@@ -128,15 +141,15 @@ def write_graph(
 ) -> None:
     path = layout.graph_path(repository, manifest.name, spec.name)
     runtime = layout.runtime_of(manifest, spec.name)
-    if runtime == "onnxruntime":
-        CpuLowering.write(spec, path, precision)
-    elif runtime == "torch":
+    if runtime.stores_modules:
         say(f"Writing {spec.name} ({precision.label})")
         path = path.with_suffix(layout.MODULE_SUFFIX)
         saved.save(spec.network.module, spec.network.weight, precision.floats, path)
-    else:
+    elif runtime.builds_engines:
         TensorRtLowering.write(spec, path, precision)
         build_for(manifest, spec.name, path, precision)
+    else:
+        CpuLowering.write(spec, path, precision)
 
 
 def build_for(manifest: Manifest, graph: str, path: Path, precision: Precision) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from triptych_contract import tensors
 from triptych_contract.manifest import Manifest
+from triptych_contract.runtimes import ONNX_RUNTIME, TORCH, RuntimeSpec, runtime_named
 from triptych_contract.tensors import TensorSpec
 
 # A model's name is the export's name and one of these.
@@ -102,15 +103,16 @@ def pooler_path(repository: Path, name: str) -> Path:
     return version_folder(repository, name, ENCODE) / "pooler.safetensors"
 
 
-def runtime_of(manifest: Manifest, graph: str) -> str:
-    """One matrix product is not worth the gigabyte that torch and CUDA take in its stage.
-
-    ONNX has no standard operator for experts, so an engine would compute all of them.
-    """
-    if graph == "projection" and (manifest.runtime == "torch" or manifest.tiling):
-        return "onnxruntime"
-    sparse = graph == "language_model" and manifest.language.has_experts
-    return "torch" if sparse and manifest.runtime == "tensorrt" else manifest.runtime
+def runtime_of(manifest: Manifest, graph: str) -> RuntimeSpec:
+    runtime = manifest.runtime_spec
+    if graph == "projection" and (runtime.stores_modules or manifest.tiling):
+        # One matrix product is not worth the gigabyte that torch and CUDA take in its stage.
+        return ONNX_RUNTIME
+    if graph == "language_model" and manifest.language_runtime:
+        return runtime_named(manifest.language_runtime)
+    if graph == "language_model" and manifest.language.has_experts and not runtime.routes_experts:
+        return TORCH
+    return runtime
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from typing import Any
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.pixels import PixelRecipe, Tiling
 from triptych_contract.pooler import PoolerSpec
+from triptych_contract.runtimes import ONNX_RUNTIME, RuntimeSpec, runtime_named
 
 # What an older version lacks means what its default means. Version 2 added `build`, `encoder` and
-# `pooler`; version 3, `matching` and the fields with defaults in `LanguageSpec` and `VisionSpec`.
-FORMAT_VERSION = 3
+# `pooler`; version 3, `matching` and the fields with defaults in `LanguageSpec` and `VisionSpec`;
+# version 4, `language_runtime`.
+FORMAT_VERSION = 4
 SUFFIX = ".manifest.json"
-RUNTIMES = ("onnxruntime", "torch", "tensorrt")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
@@ -53,6 +54,11 @@ class LanguageSpec:
     @property
     def reads_source(self) -> bool:
         return self.decoder_start_id is not None
+
+    @property
+    def cached_values(self) -> int:
+        """How many numbers the cache holds for each token: keys and values, in every layer."""
+        return 2 * self.layers * self.heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -129,7 +135,7 @@ class Manifest:
     source: Origin
     language: LanguageSpec
     vision: VisionSpec | None
-    runtime: str = "onnxruntime"
+    runtime: str = ONNX_RUNTIME.name
     pooling: str = "last"
     precisions: dict[str, str] = field(default_factory=dict)
     settings: dict[str, int] = field(default_factory=dict)
@@ -138,6 +144,13 @@ class Manifest:
     encoder: EncoderSpec | None = None
     pooler: PoolerSpec = field(default_factory=PoolerSpec)
     matching: MatchingSpec | None = None
+    # Where the language model has another runtime than the rest.
+    language_runtime: str | None = None
+
+    @property
+    def runtime_spec(self) -> RuntimeSpec:
+        """Of the export as a whole. `layout.runtime_of` has the exceptions."""
+        return runtime_named(self.runtime)
 
     @property
     def generates(self) -> bool:

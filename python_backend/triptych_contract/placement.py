@@ -50,7 +50,7 @@ def check_ranks(manifest: Manifest, settings: Settings) -> None:
             f"{manifest.name} cannot be split across ranks: only GPT-2, OPT and Llama-style "
             "decoders can. Use more instances or replicas"
         )
-    if layout.runtime_of(manifest, "language_model") != "torch":
+    if not layout.runtime_of(manifest, "language_model").pages_cache:
         raise TriptychError(
             f"tensor_parallel and pipeline_parallel need --runtime torch, and {manifest.name} is "
             f"for {manifest.runtime}"

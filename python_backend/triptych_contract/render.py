@@ -43,15 +43,20 @@ def render(manifest: Manifest) -> dict[str, str]:
     return files
 
 
+def config_type(spec: TensorSpec) -> str:
+    return "TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}"
+
+
 def _tensors(kind: str, specs: list[TensorSpec], optional: bool, batched: bool) -> list[str]:
     rows = []
     for spec in specs:
-        data_type = "STRING" if spec.datatype == "BYTES" else spec.datatype
         dims = list(spec.dims[1:] if batched else spec.dims)
         tail = " optional: true" if optional else ""
         if batched and kind == "input" and -1 in dims:
             tail += " allow_ragged_batch: true"
-        rows.append(f'  {{ name: "{spec.name}" data_type: TYPE_{data_type} dims: {dims}{tail} }}')
+        rows.append(
+            f'  {{ name: "{spec.name}" data_type: {config_type(spec)} dims: {dims}{tail} }}'
+        )
     return [f"{kind} [", ",\n".join(rows), "]"]
 
 

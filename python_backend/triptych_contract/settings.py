@@ -9,6 +9,8 @@ from triptych_contract.errors import TriptychError, quote
 
 # `serve` hands its overrides to the stages in this variable, as KEY=VALUE words.
 OVERRIDES_VARIABLE = "TRIPTYCH_SET"
+# And in this one, how many exports with a language model share the machine's memory.
+LANGUAGE_MODELS_VARIABLE = "TRIPTYCH_LANGUAGE_MODELS"
 _MIB = 2**20
 _MOST_COPIES = 64
 
@@ -35,11 +37,11 @@ class Settings:
     max_batch_sequences: int = _setting(32, most=1024)
     max_batch_tokens: int = _setting(256)
     max_mixed_prefill_tokens: int = _setting(64)
-    cache_tokens: int = _setting(16384)
+    cache_tokens: int = _setting(0, least=0)
     context_tokens: int = _setting(0, least=0)
     max_encoder_tokens: int = _setting(8192)
     image_cache_bytes: int = _setting(256 * _MIB, least=0, most=2**40)
-    prefix_cache_bytes: int = _setting(128 * _MIB, least=0, most=2**40)
+    prefix_cache_bytes: int = _setting(-1, least=-1, most=2**40)
     draft_tokens: int = _setting(-1, least=-1, most=31)
     cuda_graphs: int = _setting(1, least=0, most=1)
     threads: int = _setting(0, least=0, most=1024)

@@ -41,10 +41,12 @@ def _logprob_outputs(prefix: str) -> list[TensorSpec]:
     ]
 
 
+CACHE_SALT = "cache_salt"
+MAX_SAMPLES = 256
 GENERATE_INPUTS = [
-    *_scalars("BYTES", "text_input", "messages", "image"),
+    *_scalars("BYTES", "text_input", "messages", "image", CACHE_SALT),
     *_lists("INT32", "input_ids"),
-    *_scalars("INT32", "max_tokens", "min_tokens", "truncate", "top_k", "top_logprobs"),
+    *_scalars("INT32", "n", "max_tokens", "min_tokens", "truncate", "top_k", "top_logprobs"),
     *_scalars("FP32", "temperature", "top_p"),
     *_scalars("FP32", "repetition_penalty", "frequency_penalty", "presence_penalty"),
     *_scalars("UINT64", "seed"),
@@ -56,7 +58,7 @@ GENERATE_INPUTS = [
 GENERATE_OUTPUTS = [
     *_scalars("BYTES", "text_output", "finish_reason", "prompt_text"),
     *_lists("INT32", "token_ids", "prompt_token_ids"),
-    *_scalars("INT32", "num_input_tokens", "num_output_tokens"),
+    *_scalars("INT32", "num_input_tokens", "num_output_tokens", "num_cached_tokens", "index"),
     *_logprob_outputs(""),
     *_logprob_outputs("prompt_"),
 ]

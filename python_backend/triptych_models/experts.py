@@ -32,10 +32,9 @@ class Experts(nn.Module):
         shares, experts = functional.linear(rows.float(), self.router).softmax(-1).topk(self.chosen)
         return shares * self.factor, experts
 
-    def through(self, experts: int | Tensor, rows: Tensor) -> Tensor:
-        """One expert and [rows, width], or [blocks] of them and [blocks, rows, width]."""
+    def through(self, expert: int, rows: Tensor) -> Tensor:
         gate_up, down = (
-            w.unflatten(0, (self.count, -1))[experts] for w in (self.gate_up, self.down)
+            w.unflatten(0, (self.count, -1))[expert] for w in (self.gate_up, self.down)
         )
         gate, up = (rows.to(down.dtype) @ gate_up.mT).chunk(2, dim=-1)
         out: Tensor = (functional.silu(gate) * up) @ down.mT

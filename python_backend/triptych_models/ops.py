@@ -228,4 +228,8 @@ class OutputHead(nn.Module):
 
     def forward(self, x: Tensor, logit_rows: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.norm(x)
-        return hidden, self.vocab(hidden.flatten(0, -2)[logit_rows])
+        return hidden, self.logits(hidden.flatten(0, -2)[logit_rows])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.vocab(hidden)
+        return logits

@@ -80,9 +80,12 @@ class _CentredHead(nn.Module):
 
     def forward(self, x: Tensor, logit_rows: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.norm(x)
-        chosen = hidden.flatten(0, -2)[logit_rows]
-        shared = (chosen * self.mean).sum(-1, keepdim=True)
-        return hidden, self.vocab(chosen)[:, : self.size] + shared
+        return hidden, self.logits(hidden.flatten(0, -2)[logit_rows])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        shared = (hidden * self.mean).sum(-1, keepdim=True)
+        logits: Tensor = self.vocab(hidden)[:, : self.size] + shared
+        return logits
 
 
 def save(module: nn.Module, read: Callable[[str], Tensor], precision: str, path: Path) -> None:
@@ -128,6 +131,11 @@ def load(
             elif isinstance(leaf, ops.Norm):  # CUDA's takes no other type than its weights'.
                 leaf.register_forward_pre_hook(lambda _, inputs: inputs[0].to(types.stream))
     return module.requires_grad_(False).eval(), types
+
+
+def weight_bytes(module: nn.Module) -> int:
+    storages = (one.untyped_storage() for one in module.parameters())
+    return sum({one.data_ptr(): one.nbytes() for one in storages}.values())
 
 
 def _skeleton(description: dict[str, Any]) -> nn.Module:

@@ -74,12 +74,10 @@ class Split:
         for index in range(len(module.blocks)):
             if index not in kept:
                 module.blocks[index] = _Elsewhere()
-        if self.depth.index:
-            module.register_forward_pre_hook(lambda _, x: (self.neighbours.receive(x[0]), *x[1:]))
-            if hasattr(module, "positions"):
-                module.positions = _AlreadyAdded()
+        if self.depth.index and hasattr(module, "positions"):
+            module.positions = _AlreadyAdded()
         if not self.depth.is_last:
-            module.head = _HandOn(self.neighbours)
+            module.head = _NoHead()
         for name, _ in list(module.named_parameters()):
             owner, _, kind = name.rpartition(".")
             value = self._read(module, name, stored[name]).clone(
@@ -96,6 +94,14 @@ class Split:
                     )
                 elif name == "head.vocab":
                     leaf.register_forward_hook(self._every_logit)
+
+    def receive(self, embeds: Tensor) -> Tensor:
+        """The input of this rank's layers."""
+        return self.neighbours.receive(embeds) if self.depth.index else embeds
+
+    def send(self, x: Tensor) -> None:
+        if not self.depth.is_last:
+            self.neighbours.send(x)
 
     def _read(self, module: nn.Module, name: str, stored: Any) -> Tensor:
         *owners, layer, kind = name.split(".")
@@ -162,13 +168,12 @@ class _AlreadyAdded(nn.Module):
         return 0
 
 
-class _HandOn(nn.Module):
+class _NoHead(nn.Module):
     """In the head's place, on a rank that has not the last layers."""
 
-    def __init__(self, neighbours: Neighbours) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._neighbours = neighbours
+        self.norm = _Elsewhere()
 
-    def forward(self, x: Tensor, logit_rows: Tensor) -> tuple[Tensor, Tensor]:
-        self._neighbours.send(x)
-        return x, x.new_zeros(len(logit_rows), 1, dtype=torch.float32)
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden.new_zeros(len(hidden), 1, dtype=torch.float32)

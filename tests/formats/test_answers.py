@@ -1,8 +1,8 @@
-"""A stored repository gives the answers that it gave under the release that could first write it.
+"""A stored repository gives the answers that it gave when its fixture was recorded.
 
-`answers.json` was recorded by the release of format version 3. `v3/devices` has T5 and experts on
-`torch`, the settings that an export for an H100 stored, and a TensorRT export. An engine fits one
-TensorRT build, so only its graphs are kept, and the engines are built from them again.
+`answers.json` has them. `v3/devices` has T5 and experts on `torch`, the settings that an export for
+an H100 stored, and a TensorRT export. `v4` has engines before a language model on `torch`. An engine
+fits one TensorRT build, so only its graphs are kept, and the engines are built from them again.
 """
 
 import json
@@ -30,6 +30,7 @@ EXPORTS = {
     "v2/repository": {"old": PICTURE},
     "v3/repository": {"captions": PICTURE, "pages": PAGE, "chat": None},
     "v3/devices": {"t5": PICTURE, "experts": PAGE, "engines": PICTURE, "gpu": None},
+    "v4/repository": {"mixed": PICTURE},
 }
 # These are below fp32, so a near tie between tokens may go another way on another processor.
 ROUNDED = ("old", "gpu")

@@ -4,6 +4,7 @@ Each `vN` folder holds a repository in format version N, and the tiny random che
 new in it. Never regenerate one: add a folder for a new version.
 """
 
+import json
 from pathlib import Path
 
 import pytest
@@ -66,8 +67,9 @@ def test_a_version_3_repository_serves_and_verifies():
     }
 
 
-def test_every_version_has_a_test():
-    assert len(VERSIONS) == 3
+def test_every_version_has_recorded_answers():
+    recorded = json.loads(Path(__file__).with_name("answers.json").read_text())
+    assert {key.partition("/")[0] for key in recorded} == {folder.name for folder in VERSIONS}
 
 
 def test_a_bridge_exports(tmp_path):

@@ -1,12 +1,17 @@
 """The real thing. Only the last test needs the model hub."""
 
-import pytest
+import random
 
-from support import parity
+import pytest
+import torch
+
+from support import blip2, deepseek, parity, recalling, tiny
 from support.encoders import SEQUENCE, TEXTS, Reference, save_encoder
 from support.oracle import Oracle
 from support.serving import served
+from support.stepping import Bench
 from triptych import TriptychError
+from triptych_backend.engine.sampling import Sampling
 from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_export.engines.building import installed_tensorrt
 from triptych_export.export import ExportOptions, export
@@ -30,12 +35,15 @@ def runtime(request):
 
 
 @pytest.mark.parametrize("cuda_graphs", [1, 0])
-def test_fp32_equals_transformers(runtime, tiny_export, tiny_bridge, cuda_graphs):
+def test_fp32_equals_transformers(runtime, tiny_export, tiny_bridge, cuda_graphs, capfd):
     settings = {"cuda_graphs": cuda_graphs, "max_mixed_prefill_tokens": 40}
     with served(tiny_export(runtime), **settings) as server:
         parity.check_generation(server.client, "eyes", Oracle(tiny_bridge))
         parity.check_vectors(server.client, "eyes", Oracle(tiny_bridge), 1e-4)
         parity.check_a_bad_id_harms_nobody(server.client, "eyes")
+    said = capfd.readouterr().err
+    assert "failed" not in said
+    assert runtime != "torch" or "with attention kernels" in said
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -61,6 +69,45 @@ def test_random_weights_of_gpt2s_size_pass_the_gate_in_fp16(runtime, tmp_path):
     source = random_weights.save_language_model(tmp_path / "random", Gpt2Config())
     manifest = export(str(source), tmp_path / "out", ExportOptions(runtime=runtime))
     assert (manifest.precisions, manifest.build.gpu) == ({"language_model": "fp16"}, gpu_name())
+
+
+@pytest.mark.parametrize("save", [deepseek.save_llama, deepseek.save_ocr, blip2.save_t5])
+def test_other_families_pass_the_gate_with_no_fallback(runtime, save, tmp_path, caplog):
+    export(str(save(tmp_path / "model")), tmp_path / "out", ExportOptions(None, runtime, "fp32"))
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_crowded_cache_gives_each_its_own_text(runtime, tmp_path, drafts):
+    source, draw = str(recalling.save(tmp_path / "lm")), random.Random(0)
+    export(source, tmp_path / "out", ExportOptions(None, runtime, "fp16", skip_verify=True))
+    bench = Bench(tmp_path / "out", cache_tokens=4096, draft_tokens=drafts)
+    shared = draw.choices(range(256), k=150)
+    prompts = [shared + draw.choices(range(256), k=draw.randint(1, 500)) for _ in range(48)]
+    asked = [bench.generate(ids, 300, num_samples=2) for ids in prompts]
+    bench.drain()
+    assert bench.engine.scheduler.num_preemptions > 0
+    for ids, answer in zip(prompts, asked, strict=True):
+        assert answer.ids == answer.sample(1).token_ids == recalling.text_after(ids, 300)
+
+
+def test_a_seed_gives_the_tokens_that_it_gives_on_the_cpu(runtime, tiny_export, eyes_repository):
+    sampling, found = Sampling(2.0, top_k=100, top_p=0.95, seed=5, presence_penalty=1), []
+    for bench in (Bench(tiny_export(runtime)), Bench(eyes_repository)):
+        found.append(bench.generate([1, 2], 30, sampling=sampling, eos_ids=[7], min_tokens=30))
+        bench.drain()
+    assert found[0].ids == found[1].ids
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel", "pipeline_parallel"])
+def test_two_gpus_pass_the_gate(tmp_path, split):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("torch sees fewer than two GPUs")
+    source = str(tiny.save_gpt2(tmp_path / "even", n_head=4))
+    manifest = export(
+        source, tmp_path / "out", ExportOptions(None, "torch", "fp32", settings={split: 2})
+    )
+    assert {one.passed for one in manifest.fidelity} == {True}
 
 
 def test_starter_captions(runtime, tmp_path):

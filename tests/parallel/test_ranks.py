@@ -26,7 +26,7 @@ def test_a_split_model_generates_searches_samples_and_shares_prefixes(even_repos
         asked += [bench.generate([256, 0], 6, num_beams=3), bench.generate([9] * 100, 6)]
         asked.append(bench.generate([1], 6, sampling=Sampling(1.0, 50, 0.9, 7, 1.2, 0.5)))
         bench.drain()
-        return [one.ids for one in asked], bench.engine.num_reused
+        return [one.ids for one in asked], bench.engine.scheduler.num_reused
 
     assert answers(Bench(even_repository, **BOTH)) == answers(Bench(even_repository))
 
@@ -70,7 +70,7 @@ def test_remote_ranks_cannot_be_reloaded(even_repository):
 def test_a_dead_rank_fails_its_requests_and_the_group_comes_back(tiny_gpt2, tmp_path):
     def ranks():
         below = psutil.Process(process.pid).children(recursive=True)
-        return [one for one in below if "parallel.rank" in " ".join(one.cmdline())]
+        return [one for one in below if "distributed.rank" in " ".join(one.cmdline())]
 
     done = run_cli("export", tiny_gpt2, "--out", tmp_path, "--tensor-parallel=3", "--skip-verify")
     assert read_manifest(tmp_path, "words").settings["tensor_parallel"] == 3, done.stderr

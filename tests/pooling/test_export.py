@@ -16,12 +16,11 @@ from support import tiny
 from support.encoders import SEQUENCE, TEXTS, WIDTH, Reference, save_encoder
 from support.oracle import error
 from support.pretend_gpu import pretend_gpu
+from support.stepping import loader
 from triptych import TriptychError
 from triptych_backend.engine.encoding import Tokens, padded
 from triptych_backend.pooling.heads import Finish, Heads
 from triptych_backend.pooling.methods import Pooling
-from triptych_backend.runtime.loading import load_encoder
-from triptych_contract.settings import Settings
 from triptych_export.checkpoint import open_checkpoint
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate.verify import verify
@@ -274,7 +273,7 @@ def test_a_head_is_fp32_unless_the_models_type_is_asked_for(checkpoints, tmp_pat
         manifest = on_torch(checkpoints / name, tmp_path, precision="fp16", head_dtype=head_dtype)
         if manifest.encoder:
             batch = padded([Tokens([0, n, 2]) for n in range(5, 15)], manifest.encoder)
-            logits = load_encoder(tmp_path, manifest, Settings())(batch, ["logits"])["logits"]
+            logits = loader(tmp_path, manifest).encoder()(batch, ["logits"])["logits"]
         else:
             rows = np.random.default_rng(0).normal(size=(10, tiny.WIDTH)).astype(np.float32)
             logits = Heads.load(tmp_path, manifest)(rows, Finish(True, False))
@@ -308,7 +307,7 @@ def test_an_encoder_builds_an_engine_and_runs_through_the_double(tmp_path, preci
         Reference(source, SEQUENCE),
     )
     with pretend_gpu(tmp_path / "out"):
-        encoder = load_encoder(tmp_path / "out", manifest, Settings())
+        encoder = loader(tmp_path / "out", manifest).encoder()
     for lengths in ([1], [1, 125, 126, 9, 9], [1, 127, 198]):
         texts = ["a " * length for length in lengths]
         batch = padded(

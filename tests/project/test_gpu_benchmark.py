@@ -1,21 +1,55 @@
-"""The GPU benchmark's own code, run small on the CPU. No speed is asserted."""
+"""The GPU report's and the benchmarks' own code, run small on the CPU. No speed is asserted."""
+
+import json
+import subprocess
+import sys
+import time
 
 import pytest
 
-from triptych.bench import gpu
-from triptych_export.samples import random_weights
-from triptych_models.gpt2 import Gpt2Config
-from triptych_models.qformer import QFormerConfig
-from triptych_models.vit import VitConfig
+from benchmarks import gpu_report
+from benchmarks.host_time import host_milliseconds
 
 
 @pytest.mark.slow
-def test_it_times_random_weights_through_the_server(tmp_path):
-    sizes = VitConfig(32, 8, 32, 1, 2, 64), QFormerConfig(4, 32, 2, 2, 64, 2, 32)
-    bridge = random_weights.save_blip2(tmp_path, *sizes, config := Gpt2Config(300, 128, 32, 1, 2))
-    language = random_weights.save_language_model(tmp_path / "language", config)
-    rows = gpu.time_generation(str(language), ["torch"], {1: 2, 10: 20}, rounds=1)
-    rows += gpu.time_captions(str(bridge), ["torch"], rounds=1)
-    report = gpu.format_gpu_report({"gpu": None, "gpt2_weights": "random", "rows": rows})
-    assert [row["system"] for row in rows] == ["transformers"] * 2 + ["torch fp32"] * 3
-    assert len(report.splitlines()) == 6
+def test_the_report_runs_every_step_at_tiny_shapes(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu_report", "--tiny", "--seconds=900"]
+    done = subprocess.run([*command, "--out", tmp_path / "report.json"], capture_output=True)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert done.returncode == 0, report["steps"]
+    assert len(report["tests"]) > 80
+    assert set(report["tests"].values()) == {"skipped"}
+    ours = [row for row in report["rows"] if row["system"] == "torch fp32"]
+    assert (len(ours), len(report["rows"])) == (7, 9)
+    assert [row["passed_the_gate"] for row in ours] == [True] * 5 + [False] * 2
+    assert all("paged cache" in row["notices"][0] and row["median"] > 0 for row in ours)
+
+
+def test_the_report_carries_on_past_a_failure(tmp_path, monkeypatch):
+    def run_until(command, deadline):
+        if "--co" in command:
+            return "ok", "a.py::one\n"
+        if "a.py::one" in command:
+            return "failed", "a.py::one FAILED [100%]"
+        if command[4:6] == ["prepare", "gpt2"]:
+            return "failed", "out of memory"
+        return ("timed out", 'row: {"median": 1}\nhung') if "measure" in command else ("ok", "")
+
+    monkeypatch.setattr(gpu_report, "run_until", run_until)
+    report = gpu_report.Report(tmp_path / "report.json", 60, tiny=True)
+    report.run(tmp_path)
+    written = json.loads((tmp_path / "report.json").read_text())
+    assert (report.passed, written["tests"]) == (False, {"a.py::one": "failed"})
+    assert written["steps"]["prepare gpt2"]["log"] == "out of memory"
+    assert written["rows"] == [{"median": 1}] * 2
+
+
+def test_a_step_that_hangs_is_ended_and_its_output_kept():
+    command = [sys.executable, "-c", "import time; print('so far'); time.sleep(600)"]
+    outcome, output = gpu_report.run_until(command, time.monotonic() + 2)
+    assert (outcome, output.splitlines()[0]) == ("timed out", "so far")
+
+
+def test_the_host_benchmark_times_a_part_of_a_step_and_the_whole():
+    planning, whole = host_milliseconds(8, 20).values()
+    assert 0 < planning < whole

@@ -81,7 +81,7 @@ def test_the_real_opt_index_is_consumed_and_its_prompt_is_the_published_one(
         < 1e-6
     )
     manifest = Manifest("big", Origin("hub", "", None), spec, vision)
-    assert settings_for(manifest, {}) == {"cache_tokens": 3276}
+    assert settings_for(manifest, {}) == {}
 
 
 @pytest.mark.parametrize(

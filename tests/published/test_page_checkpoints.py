@@ -14,9 +14,11 @@ from PIL import Image
 
 from support import deepseek, tiny
 from support.deepseek import PAGES
+from support.stepping import loader
 from triptych import TriptychError
 from triptych_backend.media.images import normalised
 from triptych_backend.media.pages import from_page, grid_for, to_page
+from triptych_contract.manifest import Manifest, Origin
 from triptych_contract.pixels import PixelRecipe, Tiling
 from triptych_export import weights
 from triptych_export.export import ExportOptions, export
@@ -25,6 +27,7 @@ from triptych_export.gate.running import image_rows
 from triptych_export.gate.texts import Sample
 from triptych_export.gate.verify import verify
 from triptych_export.sources import EncoderSource, open_any_source
+from triptych_export.targets import usual_context
 from triptych_models import ops, saved
 
 pytestmark = pytest.mark.slow
@@ -160,11 +163,17 @@ def test_what_is_not_implemented_is_refused_by_name(checkpoint, tmp_path, file, 
         open_any_source(str(folder))
 
 
-def test_a_long_context_is_cut_at_export_and_another_rotation_is_an_encoder(checkpoint, tmp_path):
+def test_a_long_context_is_cut_only_on_request_or_for_an_engine_and_yarn_is_an_encoder(
+    checkpoint, tmp_path
+):
     source = tiny.variant(
         checkpoint("qwen2"), tmp_path / "long", {"max_position_embeddings": 10**5}
     )
-    assert open_any_source(str(source)).within(0).language_spec().context_tokens == 8192
+    spec = open_any_source(str(source)).within(0).language_spec()
+    for runtime, context in (("onnxruntime", 10**5), ("torch", 10**5), ("tensorrt", 8192)):
+        assert (
+            usual_context(Manifest("long", Origin("hub", "", None), spec, None, runtime)) == context
+        )
     options = ExportOptions(precision="fp32", settings={"context_tokens": 100})
     assert export(str(source), tmp_path / "out", options).language.context_tokens == 100
     rope = {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0}}
@@ -179,7 +188,8 @@ def test_the_context_must_hold_an_image_and_the_cache_holds_the_context(checkpoi
         checkpoint("qwen2"), tmp_path / "long", {"max_position_embeddings": 10**5}
     )
     options = ExportOptions(precision="fp32", skip_verify=True, settings={"context_tokens": 30000})
-    assert export(str(source), tmp_path / "out", options).settings == {"cache_tokens": 30000}
+    export(str(source), tmp_path / "out", options)
+    assert loader(tmp_path / "out").runner().info.num_blocks * 16 >= 30000
 
 
 def test_fp32_is_judged_up_to_a_tie_between_experts(checkpoint):

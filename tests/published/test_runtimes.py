@@ -8,7 +8,8 @@ from support.engines import build_at_max
 from support.pretend_gpu import pretend_gpu, pretending_copy
 from support.serving import served
 from support.stepping import Bench
-from triptych_contract.errors import Cancelled, InternalError
+from triptych_backend.engine.job import NotFinite
+from triptych_contract.errors import Cancelled
 from triptych_contract.manifest import read_manifest
 from triptych_export.export import ExportOptions, export
 
@@ -49,9 +50,9 @@ def test_nan_in_a_source_and_a_cancelled_search_harm_nobody(bench):
     leaving.is_cancelled = True
     later = [bench.generate([5] * 13, 10, num_beams=2) for _ in range(4)]
     bench.drain()
-    assert [type(e) for e in poisoned.errors + leaving.errors] == [InternalError, Cancelled]
+    assert [type(e) for e in poisoned.errors + leaving.errors] == [NotFinite, Cancelled]
     assert [one.ids for one in (beside, *later)] == [expected.ids] * 5
-    assert bench.engine.scheduler.num_reserved == 0
+    assert bench.engine.blocks.num_used == 0
 
 
 @pytest.mark.parametrize("runtime", ["torch", pytest.param("tensorrt", marks=pytest.mark.long)])

@@ -10,12 +10,11 @@ from support import parity, tiny
 from support.graph_capture import CapturingDevice, NotCapturable
 from support.oracle import Oracle, error
 from support.pretend_gpu import pretend_gpu
-from support.stepping import Bench
+from support.stepping import Bench, loader
+from triptych_backend.engine.job import NotFinite
 from triptych_backend.engine.sampling import Sampling
-from triptych_backend.runtime.loading import load_stage_graphs
 from triptych_contract import layout
-from triptych_contract.errors import InternalError
-from triptych_contract.manifest import LanguageSpec, read_manifest
+from triptych_contract.manifest import LanguageSpec
 from triptych_contract.settings import Settings
 from triptych_contract.step_shapes import StepShapes
 
@@ -33,7 +32,7 @@ def repository(request, tiny_export):
 @pytest.fixture(scope="module")
 def captured(repository):
     with pretend_gpu(repository) as device:
-        return Bench(repository, max_batch_sequences=4, max_mixed_prefill_tokens=40), device
+        return Bench(repository, max_batch_sequences=4, max_batch_tokens=40), device
 
 
 @pytest.mark.parametrize(
@@ -62,7 +61,7 @@ def test_a_replay_sees_new_values_in_its_buffers_and_no_new_python():
 
 def test_replays_write_the_references_text_with_one_wait_a_step(captured, oracle):
     bench, device = captured
-    before, steps, answers, expected = device.counts.copy(), bench.engine.num_steps, [], []
+    before, steps, answers, expected = device.counts.copy(), bench.engine.counters.steps, [], []
     for index, text in enumerate(parity.TEXTS):
         picture = parity.PICTURES[0] if index % 3 == 0 else None
         ids, rows = oracle.tokenizer.encode(text), None
@@ -76,29 +75,33 @@ def test_replays_write_the_references_text_with_one_wait_a_step(captured, oracle
         bench.engine.step()
     bench.drain()
 
-    counts, steps = device.counts - before, bench.engine.num_steps - steps
+    counts, steps = device.counts - before, bench.engine.counters.steps - steps
     assert [answer.ids for answer in answers] == expected
     assert counts["synchronize"] == steps <= counts["replay"]
+    if bench.engine.runner.info.paged:  # Prompts and decoding share one graph.
+        assert counts["replay"] == steps
     assert counts["capture"] == 0
 
 
-def test_steps_run_ahead_cost_nothing_extra_and_a_cancelled_one_leaves_no_trace(captured):
+def test_a_step_is_launched_before_the_last_is_read_and_a_cancelled_one_leaves_no_trace(captured):
     bench, device = captured
-    before = device.counts["replay"]
-    alone = bench.generate([4, 5, 6], tiny.CONTEXT - 3)
+    before = device.counts.copy()
+    alone = bench.generate([4, 5, 6], 12)
     bench.engine.step()
-    assert device.counts["replay"] - before == 2
+    assert (device.counts - before)["synchronize"] == 0
+    bench.engine.step()
+    assert device.counts - before == {"replay": 2, "synchronize": 1}
     bench.drain()
-    assert device.counts["replay"] - before == len(alone.ids) == tiny.CONTEXT - 3
+    assert (device.counts - before)["replay"] == len(alone.ids) == 12
 
     leaving = bench.generate([7, 7], 50)
     bench.engine.step()
     leaving.is_cancelled = True
     bench.drain()
-    assert not bench.engine.decoder._cache.tensors[:, :, :, : tiny.CONTEXT].any()
-    in_its_slot = bench.generate([4, 5, 6], 9)
+    assert bench.engine.blocks.num_used == 0
+    in_its_place = bench.generate([4, 5, 6], 9)
     bench.drain()
-    assert in_its_slot.ids == alone.ids[:9]
+    assert in_its_place.ids == alone.ids[:9]
 
 
 def test_a_seed_gives_the_tokens_that_it_gives_on_onnx_runtime(captured, eyes_repository):
@@ -119,27 +122,28 @@ def test_nan_ends_its_own_request_and_leaves_nothing_in_the_cache(captured):
     bench.drain()
     later = [bench.generate([1, 2], 10) for _ in range(3)]
     bench.drain()
-    assert (poisoned.results, [type(e) for e in poisoned.errors]) == ([], [InternalError])
+    assert (poisoned.results, [type(e) for e in poisoned.errors]) == ([], [NotFinite])
     assert [one.ids for one in (beside, *later)] == [expected.ids] * 4
 
 
-def test_the_last_survivor_moves_down_to_the_smallest_bucket(captured):
-    bench, _ = captured
+def test_the_last_survivor_moves_down_to_the_smallest_bucket_of_slots(tiny_export):
+    with pretend_gpu(repository := tiny_export("tensorrt")):
+        bench = Bench(repository, max_batch_sequences=4)
     alone = bench.generate([9, 8], 12)
     bench.drain()
     survivor = [bench.generate([9, 8], count) for count in (2, 2, 2, 12)][-1]
-    for _ in range(4):
+    for _ in range(5):
         bench.engine.step()
-    assert list(bench.engine.decoder._cache.line_of.values()) == [0]
+    assert list(bench.engine.runner.decoder._cache.line_of.values()) == [0]
     bench.drain()
     assert survivor.ids == alone.ids
+    assert not bench.engine.runner.decoder._cache.tensors[:, :, :, : tiny.CONTEXT].any()
 
 
 def test_image_batches_of_every_size_equal_transformers(repository, oracle):
-    manifest = read_manifest(repository, "eyes")
     with pretend_gpu(repository):
         encode, project = (
-            load_stage_graphs(repository, manifest, role, Settings())
+            loader(repository).stage_graphs(role)
             for role in (layout.VISION_ENCODER, layout.PROJECTION)
         )
     pixels = np.concatenate([oracle.pixels(picture).numpy() for picture in parity.PICTURES])
@@ -187,5 +191,7 @@ def test_prefixes_and_drafts_beside_steps_in_flight(repository, eyes_repository,
     with pretend_gpu(repository):
         bench = Bench(repository, max_batch_sequences=4, max_batch_tokens=32, draft_tokens=drafts)
     assert answers(bench) == answers(Bench(eyes_repository, prefix_cache_bytes=0, draft_tokens=0))
-    # The short prompts are not worth it.
-    assert (bench.engine.num_reused, bench.engine.num_accepted > 0) == (3 * 64, drafts > 0)
+    # On slots, the short prompts are not worth it.
+    short = 16 if bench.engine.runner.info.paged else 0
+    assert bench.engine.scheduler.num_reused == 3 * 64 + 2 * short
+    assert (bench.engine.counters.accepted_tokens > 0) == (drafts > 0)

@@ -16,7 +16,7 @@ import torch
 
 from support.engines import build_at_max
 from triptych import TriptychError
-from triptych_backend.runtime.device.step import Step
+from triptych_backend.runtime.torch import plain_steps
 from triptych_contract.manifest import Build, read_manifest
 from triptych_export import export as exporting
 from triptych_export import targets
@@ -101,8 +101,7 @@ def test_timings_are_kept_and_damaged_ones_replaced(tiny_export, tmp_path, monke
 
 
 def test_the_gate_catches_a_step_that_picks_the_wrong_token(tiny_gpt2, tmp_path, monkeypatch):
-    work = Step._work
-    monkeypatch.setattr(Step, "_work", lambda self: (*work(self)[:2], work(self)[2] * 0))
+    monkeypatch.setattr(plain_steps, "likeliest_tokens", lambda logits: logits.argmin(-1))
     with pytest.raises(TriptychError, match="fp16: greedy text"):
         export(str(tiny_gpt2), tmp_path / "out", ExportOptions(None, "torch", "fp16"))
 
@@ -157,7 +156,7 @@ def test_auto_goes_on_to_torch_when_the_engines_fail_and_says_so(
 @pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.long)])
 def test_starter_builds_at_opt_and_max_and_its_files_pass_the_gate(tmp_path, precision):
     manifest = export("starter", tmp_path, ExportOptions(None, "tensorrt", precision))
-    assert [one.passed for one in manifest.fidelity] == [True] * 10
+    assert [one.passed for one in manifest.fidelity] == [True] * 11
     assert set(manifest.precisions.values()) == {precision}
     for graph, weights in {"language_model": 124e6, "vision_tower": 86e6}.items():
         assert 2 < plan_bytes(tmp_path)[graph] / weights < 2.5
@@ -168,7 +167,7 @@ def test_starter_builds_at_opt_and_max_and_its_files_pass_the_gate(tmp_path, pre
 def test_gpt2_in_int8_has_every_projection_converted_and_passes_the_gate(tmp_path):
     manifest = export("openai-community/gpt2", tmp_path, ExportOptions(None, "tensorrt", "int8"))
     graph = onnx.load(tmp_path / "gpt2/1/language_model.onnx", load_external_data=False).graph
-    assert [one.passed for one in manifest.fidelity] == [True] * 7
+    assert [one.passed for one in manifest.fidelity] == [True] * 8
     assert Counter(node.op_type for node in graph.node)["DequantizeLinear"] == 49
     assert plan_bytes(tmp_path)["language_model"] / 124e6 < 1.5
 
@@ -184,3 +183,23 @@ def test_vit_g_and_a_graph_past_2_gb_build_at_opt_and_max(tmp_path):
     assert plan_bytes(tmp_path / "out")["language_model"] > 2**31
     for graph, (size, seconds) in build_at_max(tmp_path / "out", manifest).items():
         print(f"{graph}.plan, at max: {size / 1e6:.0f} MB in {seconds:.0f} s")
+
+
+def test_on_a_gpu_auto_pages_the_language_model_and_builds_engines_for_the_rest(
+    tiny_gpt2, tiny_bridge, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(targets, "gpu_name", lambda: "L4")
+        patch.setattr(targets, "installed_tensorrt", lambda gpu: RTX.tensorrt)
+        engines, plain = targets.candidates("auto", "auto")
+        (named,) = targets.candidates("tensorrt", "auto")
+        for_int8, _ = targets.candidates("auto", "int8")
+    assert [one.pages_if_possible for one in (engines, named, for_int8)] == [True, False, False]
+    here = [replace(engines, build=RTX), replace(plain, build=Build())]
+    monkeypatch.setattr(exporting.targets, "candidates", lambda *_: here)
+
+    assert export(str(tiny_gpt2), tmp_path, ExportOptions()).runtime == "torch"
+    manifest = export(str(tiny_bridge), tmp_path, ExportOptions(precision="fp32"))
+    assert (manifest.runtime, manifest.language_runtime) == ("tensorrt", "torch")
+    assert set(plan_bytes(tmp_path)) == {"vision_tower", "qformer", "projection"}
+    assert manifest.settings["max_batch_sequences"] == 256

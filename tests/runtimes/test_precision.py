@@ -15,7 +15,9 @@ from triptych_contract.manifest import read_manifest
 from triptych_export.bridge.stored import DESCRIPTION
 from triptych_export.engines.simulation import SimulatedEngine
 from triptych_export.export import ExportOptions, export
-from triptych_export.gate.running import LanguageRunner, image_graphs
+from triptych_export.gate.language_runner import LanguageRunner
+from triptych_export.gate.running import image_graphs
+from triptych_export.gate.texts import Sample
 from triptych_export.graphs.writer import GraphWriter
 
 pytestmark = pytest.mark.slow
@@ -80,7 +82,7 @@ def test_activations_as_large_as_gpt2s_do_not_overflow(tiny_gpt2, tmp_path, runt
     oracle, text = Oracle(source), parity.TEXTS[-1]
     ids = oracle.tokenizer.encode(text)
     inside = oracle.model(torch.tensor([ids]), output_hidden_states=True).hidden_states[1]
-    hidden, logits = runner.read(ids)
+    hidden, logits = runner.read(Sample(ids))
 
     assert inside.abs().max() > 2900
     assert error(hidden.numpy(), oracle.hidden(text)) <= 0.003
@@ -132,6 +134,6 @@ def test_a_short_text_beside_long_ones_is_finite_and_unchanged(tmp_path, runtime
     oracle = Oracle(source)
     for lengths in ((3, 127, 128), (129, 3, 140)):
         texts = [("abcdefg" * 20)[:length] for length in lengths]
-        found = runner.read_together([oracle.tokenizer.encode(text) for text in texts])
+        found = runner.read_together([Sample(oracle.tokenizer.encode(text)) for text in texts])
         for text, hidden in zip(texts, found, strict=True):
             assert error(hidden.numpy(), oracle.hidden(text)) <= 0.003

@@ -8,11 +8,10 @@ import torch
 
 from support import fake_tensorrt
 from support.pretend_gpu import pretend_gpu
+from support.stepping import loader
 from triptych import TriptychError
-from triptych_backend.runtime.device.tensorrt_engine import TensorRtEngine
-from triptych_backend.runtime.loading import load_decoder
+from triptych_backend.runtime.tensorrt.engine import TensorRtEngine
 from triptych_contract.manifest import Build, read_manifest
-from triptych_contract.settings import Settings
 
 REBUILD = "triptych export SOURCE --out REPO --name eyes --runtime tensorrt"
 
@@ -98,12 +97,12 @@ def test_a_mismatch_at_load_says_how_to_rebuild(repository, manifest, build, her
         pretend_gpu(repository, **here),
         pytest.raises(TriptychError, match=f"{message}.*{REBUILD}"),
     ):
-        load_decoder(repository, replace(manifest, build=build), Settings())
+        loader(repository, replace(manifest, build=build)).runner()
 
 
 def test_with_no_gpu_the_real_package_is_never_asked_to_load(repository, manifest):
     with pytest.raises(TriptychError, match=r"no GPU here.*--runtime onnxruntime"):
-        load_decoder(repository, manifest, Settings())
+        loader(repository).runner()
 
 
 def test_a_damaged_or_missing_plan_says_how_to_rebuild(repository, manifest, tmp_path):
@@ -112,10 +111,10 @@ def test_a_damaged_or_missing_plan_says_how_to_rebuild(repository, manifest, tmp
     for damage in (lambda: plan.write_bytes(b"half a plan"), plan.unlink):
         damage()
         with pretend_gpu(repository), pytest.raises(TriptychError, match=f"{plan.name}.*{REBUILD}"):
-            load_decoder(copy, manifest, Settings())
+            loader(copy).runner()
 
 
 def test_a_limit_past_the_profiles_says_how_to_rebuild(repository, manifest):
     advice = f"up to 32; .*{REBUILD} --set max_batch_sequences=33"
     with pretend_gpu(repository), pytest.raises(TriptychError, match=advice):
-        load_decoder(repository, manifest, Settings(max_batch_sequences=33))
+        loader(repository, max_batch_sequences=33).runner()

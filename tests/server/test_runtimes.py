@@ -67,13 +67,13 @@ def test_a_plain_tritonserver_serves_an_export(eyes_repository, small_oracle, tm
     assert answer.token_ids == small_oracle.generate(image=parity.PICTURES[0])[1]
 
 
-LOSE_THE_DEVICE = """from triptych_backend.runtime import onnx_decoder, protocol
-run = onnx_decoder.OnnxDecoder.run
-def run_until_13(self, segments):
-    if list(segments[0].ids) == [13]:
+LOSE_THE_DEVICE = """from triptych_backend.runtime import protocol, slots
+forward = slots.SlotRunner.forward
+def forward_until_13(self, batch):
+    if batch.token_ids.tolist() == [13]:
         raise protocol.DeviceLost("the GPU has failed")
-    return run(self, segments)
-onnx_decoder.OnnxDecoder.run = run_until_13
+    forward(self, batch)
+slots.SlotRunner.forward = forward_until_13
 """
 
 

@@ -5,11 +5,14 @@ those kernels again and no Python, so whatever a step decided on the host is fro
 """
 
 from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpretedFunction
 
 from triptych_backend.runtime.device.hardware import Device
 
@@ -52,11 +55,28 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
+@contextmanager
+def _as_in_a_capture():
+    """Kernels in the Triton language are recorded, and libraries that ask are told of it."""
+    run = InterpretedFunction.run
+
+    def record(kernel, *arguments, **options):
+        launch(lambda: run(kernel, *arguments, **options))
+
+    with (
+        mock.patch.object(InterpretedFunction, "run", record),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
+    ):
+        yield
+
+
 class CapturingDevice(Device):
     """As on a GPU, downloads hold nonsense until waited for, and graphs share their memory."""
 
+    name = "a pretend GPU"
     captures = True
     works_apart = True
+    runs_kernels = True
     stream_handle = 7
     recording = None
 
@@ -89,7 +109,7 @@ class CapturingDevice(Device):
         work()
         kernels = CapturingDevice.recording = []
         try:
-            with _NoHostTraffic(), _Recorder(kernels):
+            with _as_in_a_capture(), _NoHostTraffic(), _Recorder(kernels):
                 result = work()
         finally:
             CapturingDevice.recording = None

@@ -1,14 +1,23 @@
-"""An engine on an exported model, stepped by hand."""
+"""An engine on an exported model or a stand-in, stepped by hand."""
 
 from tokenizers import Tokenizer
 
 from triptych_backend.engine.beams import BeamJob
+from triptych_backend.engine.continuation import GenerationOptions, Piece
 from triptych_backend.engine.core import Engine
-from triptych_backend.engine.generation import GenerationJob, GenerationOptions, Piece
-from triptych_backend.engine.job import Prompt
-from triptych_backend.runtime.loading import load_decoder
+from triptych_backend.engine.generation import GenerationJob
+from triptych_backend.engine.hidden_states import HiddenStateJob
+from triptych_backend.engine.job import image_digest
+from triptych_backend.engine.prompt import ImageSpan, Prompt
+from triptych_backend.runtime.loading import Loader
+from triptych_backend.runtime.protocol import Export
 from triptych_contract.manifest import exports_in, read_manifest
 from triptych_contract.settings import Settings
+
+
+def loader(repository, manifest=None, **changes):
+    manifest = manifest or read_manifest(repository, *exports_in(repository))
+    return Loader(Export(repository, manifest, Settings(**changes)))
 
 
 class Recorder:
@@ -19,27 +28,56 @@ class Recorder:
     def cancelled(self):
         return self.is_cancelled
 
+    def sample(self, index):
+        return Piece.join([one for one in self.results if one.index == index])
+
     @property
     def ids(self):
-        return Piece.join(self.results).token_ids
+        return self.sample(0).token_ids
 
 
-class Bench:
-    def __init__(self, repository, **changes):
-        settings = Settings(**changes)
-        (name,) = exports_in(repository)
-        manifest = read_manifest(repository, name)
-        decoder = load_decoder(repository, manifest, settings)
-        self.engine = Engine(decoder, settings, manifest.language.reads_source)
-        self.start_id = manifest.language.decoder_start_id
-        self.tokenizer = Tokenizer.from_file(str(repository / name / "1/tokenizer.json"))
+class Stepper:
+    start_id = tokenizer = None
 
-    def generate(self, ids, count, rows=None, **options):
-        options, recorder = GenerationOptions(count, stream=True, **options), Recorder()
-        job = BeamJob if options.num_beams > 1 else GenerationJob
-        self.engine.add(job(Prompt(ids, rows, self.start_id), options, self.tokenizer, recorder))
+    def __init__(self, runner, settings, vocab_size):
+        self.engine = Engine(runner, settings)
+        self.vocab_size = vocab_size
+
+    def prompt(self, ids, rows=None, images=(), salt=b""):
+        """`rows` go before the ids. `images` are (start, rows), and take the place of some."""
+        text_start = 0
+        if rows is not None:
+            ids, images, text_start = [0] * len(rows) + ids, [(0, rows)], len(rows)
+        source_length = 0
+        if self.start_id is not None:
+            ids, text_start, source_length = [*ids, self.start_id], len(ids), len(ids)
+        spans = tuple(ImageSpan(at, len(one), image_digest(one)) for at, one in images)
+        embeds = {image_digest(one): one for _, one in images}
+        return Prompt(ids, spans, text_start, source_length, salt), embeds
+
+    def generate(self, ids, count, rows=None, images=(), salt=b"", **options):
+        options = GenerationOptions(count, self.vocab_size, **{"stream": True, **options})
+        job, recorder = BeamJob if options.num_beams > 1 else GenerationJob, Recorder()
+        prompt, embeds = self.prompt(ids, rows, images, salt)
+        self.engine.add(job(prompt, embeds, options, self.tokenizer, recorder))
+        return recorder
+
+    def read(self, *texts, images=()):
+        """The recorder's one result has each text's hidden states."""
+        prompts, embeds = zip(*(self.prompt(ids, images=images) for ids in texts), strict=True)
+        recorder = Recorder()
+        self.engine.add(HiddenStateJob(list(prompts), embeds[0], lambda _, x: x, recorder))
         return recorder
 
     def drain(self):
         while self.engine.busy:
             self.engine.step()
+
+
+class Bench(Stepper):
+    def __init__(self, repository, name=None, **changes):
+        load = loader(repository, name and read_manifest(repository, name), **changes)
+        name, language = load.export.manifest.name, load.export.manifest.language
+        super().__init__(load.runner(), load.export.settings, language.vocab_size)
+        self.start_id = language.decoder_start_id
+        self.tokenizer = Tokenizer.from_file(str(repository / name / "1/tokenizer.json"))

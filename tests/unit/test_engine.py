@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import tiny
-from support.stepping import Bench, Recorder
-from triptych_backend.engine.job import HiddenStateJob, Prompt
+from support.stepping import Bench
+from triptych_backend.engine.job import NotFinite
 from triptych_backend.runtime.protocol import DeviceLost
 from triptych_contract.errors import Cancelled, InternalError
 
@@ -26,7 +26,7 @@ def test_a_cancelled_request_frees_its_room_within_two_steps(words_repository, s
     bench.engine.step()
     bench.engine.step()
 
-    assert bench.engine.scheduler.num_reserved == 102
+    assert bench.engine.blocks.num_used == 1
     for recorder in leaving:
         assert [type(error) for error in recorder.errors] == [Cancelled]
         assert len(recorder.ids) <= steps_before + 1
@@ -41,19 +41,19 @@ def test_a_request_cancelled_while_waiting_reads_no_row(words_repository):
     for recorder in waiting:
         recorder.is_cancelled = True
     bench.drain()
-    assert bench.engine.num_rows == 2
+    assert bench.engine.counters.computed_tokens == 2
     assert all(len(recorder.errors) == 1 for recorder in waiting)
 
 
 def test_a_long_prompt_does_not_stall_a_stream_and_pooling_shares_its_steps(words_repository):
-    bench, pooled = Bench(words_repository, max_mixed_prefill_tokens=16, draft_tokens=0), Recorder()
+    bench = Bench(words_repository, max_mixed_prefill_tokens=16, draft_tokens=0)
     stream = bench.generate([1], 30)
     bench.engine.step()
-    bench.engine.add(HiddenStateJob(Prompt([7] * 100), pooled))
+    pooled = bench.read([7] * 100)
     while not pooled.results:
         bench.engine.step()
-    assert len(stream.ids) == bench.engine.num_steps == 1 + 7
-    assert pooled.results[0].shape == (100, tiny.WIDTH)
+    assert len(stream.ids) == bench.engine.counters.steps == 1 + 7
+    assert pooled.results[0][0].shape == (100, tiny.WIDTH)
 
 
 def test_chunking_and_joining_midway_do_not_change_the_tokens(words_repository):
@@ -81,7 +81,7 @@ def test_a_non_finite_result_is_an_error_for_that_request_alone(words_repository
     in_its_slot, longer = bench.generate([1, 2], 10), bench.generate([1] * 30, 10)
     bench.drain()
 
-    assert (poisoned.results, [type(e) for e in poisoned.errors]) == ([], [InternalError])
+    assert (poisoned.results, [type(e) for e in poisoned.errors]) == ([], [NotFinite])
     assert beside.ids == in_its_slot.ids == expected.ids
     assert not longer.errors
 
@@ -89,13 +89,13 @@ def test_a_non_finite_result_is_an_error_for_that_request_alone(words_repository
 def test_a_failed_step_ends_its_requests_and_the_engine_goes_on(words_repository, monkeypatch):
     bench = Bench(words_repository)
     with monkeypatch.context() as patch:
-        patch.setattr(bench.engine.decoder, "run", lambda segments: 1 / 0)
+        patch.setattr(bench.engine.runner, "forward", lambda segments: 1 / 0)
         failed = bench.generate([1], 5)
         bench.drain()
     later = bench.generate([1], 5)
     bench.drain()
     assert [type(error) for error in failed.errors] == [InternalError]
-    assert (len(later.ids), bench.engine.scheduler.num_reserved) == (5, 0)
+    assert (len(later.ids), bench.engine.blocks.num_used) == (5, 0)
 
 
 def test_a_lost_device_ends_every_request(words_repository):
@@ -105,7 +105,7 @@ def test_a_lost_device_ends_every_request(words_repository):
     bench = Bench(words_repository, max_batch_sequences=2)
     recorders = [bench.generate([1], 5) for _ in range(4)]
     bench.engine.step()
-    bench.engine.decoder.run = bench.engine.decoder.release = lost
+    bench.engine.runner.forward = bench.engine.runner.update_cache = lost
     bench.drain()
     assert [[type(error) for error in one.errors] for one in recorders] == [[DeviceLost]] * 4
 
@@ -125,7 +125,7 @@ def test_any_arrivals_cancellations_and_failures_leave_one_right_ending_each(cro
     def ask(length, count, beams):
         return crowded.generate(list(range(length)), count, num_beams=beams)
 
-    asked, failing = [], mock.patch.object(crowded.engine.decoder, "run", side_effect=OSError)
+    asked, failing = [], mock.patch.object(crowded.engine.runner, "forward", side_effect=OSError)
     for kind, *numbers in events:
         if kind == "arrive":
             asked.append((ask(*numbers), numbers))
@@ -135,7 +135,7 @@ def test_any_arrivals_cancellations_and_failures_leave_one_right_ending_each(cro
             with failing if kind == "fail" else nullcontext():
                 crowded.engine.step()
     crowded.drain()
-    assert crowded.engine.scheduler.num_reserved == 0
+    assert crowded.engine.blocks.num_used == 0
     for answer, numbers in asked:
         assert len(answer.errors) + sum(bool(one.finish_reason) for one in answer.results) == 1
         if not answer.errors:

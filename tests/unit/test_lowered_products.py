@@ -9,7 +9,7 @@ from torch import nn
 
 from support.oracle import error
 from support.tiny import redraw
-from triptych_backend.runtime.onnx_graph import OnnxGraph
+from triptych_backend.runtime.onnx.graph import OnnxGraph
 from triptych_export.graphs.calibration import calibrate
 from triptych_export.graphs.cpu import CpuLowering
 from triptych_export.graphs.description import GraphSpec, Precision

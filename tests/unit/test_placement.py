@@ -1,13 +1,14 @@
 import os
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych import TriptychError
 from triptych_backend.edge.process import take_gpus
-from triptych_backend.runtime.device.parallel.decoder import into_batches
-from triptych_backend.runtime.protocol import Segment
+from triptych_backend.runtime.batch import IMAGE
+from triptych_backend.runtime.torch.kernel_check import batch_of
 from triptych_contract import layout
 from triptych_contract.settings import Settings
 
@@ -33,14 +34,15 @@ def test_a_gpu_that_is_not_there_is_named():
         take_gpus(Settings(vision_device=1), layout.VISION_ENCODER, 0)
 
 
-@given(st.lists(st.integers(1, 9), min_size=2, max_size=12), st.integers(1, 4), st.booleans())
-def test_a_pipeline_gets_each_segment_once_and_beams_together(lengths, depth, forks):
-    segments = [Segment(slot, 0, [0] * count) for slot, count in enumerate(lengths)]
-    segments[-1].fork = (0, 0) if forks else None
-    batches = [[one.slot for one in batch] for batch in into_batches(segments, depth)]
-    assert sorted(slot for batch in batches for slot in batch) == list(range(len(lengths)))
-    assert len(batches) <= depth
-    if forks:
-        assert {0, len(lengths) - 1} <= set(batches[0])
-    elif len(set(lengths)) == 1:
-        assert len(batches) == min(depth, len(lengths))
+@given(st.lists(st.integers(1, 9), min_size=2, max_size=12), st.integers(1, 4))
+def test_a_pipeline_gets_each_sequence_once_with_its_own_slots_and_images(lengths, depth):
+    batch = batch_of([(20, count) for count in lengths])
+    batch.token_ids[::3] = IMAGE
+    batch.image_embeds = np.arange(len(batch.token_ids[::3]), dtype=np.float32)[:, None]
+    parts = batch.split(depth)
+    for read in (lambda x: x.seq_indices, lambda x: x.cache_slots(), lambda x: x.image_embeds):
+        joined = np.concatenate([read(part) for part in parts if read(part) is not None])
+        assert joined.tolist() == read(batch).tolist()
+    assert len(parts) <= depth
+    if len(set(lengths)) == 1:
+        assert len(parts) == min(depth, len(lengths))

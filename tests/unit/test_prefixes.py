@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 
 from support import tiny
 from support.stepping import Bench
-from triptych_backend.engine.generation import GenerationJob, GenerationOptions, Piece
-from triptych_backend.engine.job import Prompt
-from triptych_backend.runtime.protocol import BLOCK_ROWS
+from triptych_backend.engine.continuation import Piece
+from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 
 ROWS = np.random.default_rng(0).normal(size=(2, 20, tiny.WIDTH)).astype(np.float32)
-BLOCK_BYTES = BLOCK_ROWS * 2 * 2 * tiny.WIDTH * 4
+BLOCK_BYTES = BLOCK_SIZE * 2 * 2 * tiny.WIDTH * 4
 
 
 def answers(bench, cases):
@@ -27,28 +26,43 @@ def test_prompts_that_come_together_read_their_prefix_once(tiny_export, runtime)
     sharing = Bench(tiny_export(runtime), max_batch_tokens=24, draft_tokens=0)
     apart = Bench(tiny_export(runtime), prefix_cache_bytes=0)
     np.testing.assert_allclose(answers(sharing, cases), answers(apart, cases), atol=1e-4)
-    assert (sharing.engine.num_reused, apart.engine.num_reused) == (5 * 80, 0)
-    assert sharing.engine.num_rows == 80 + 6 * (3 + 2)
+    assert (sharing.engine.scheduler.num_reused, apart.engine.scheduler.num_reused) == (5 * 80, 0)
+    assert sharing.engine.counters.computed_tokens == 80 + 6 * (3 + 2)
 
 
 def test_two_different_images_never_share_a_prefix(words_repository):
     bench, nearly = Bench(words_repository), ROWS[0].copy()
     nearly[0, 0] = np.nextafter(nearly[0, 0], np.float32(9))
     answers(bench, [([1] * 40, rows) for rows in (ROWS[0], ROWS[1], nearly, None)])
-    assert bench.engine.num_reused == 0
+    assert bench.engine.scheduler.num_reused == 0
     answers(bench, [([1] * 40, ROWS[1].copy())])
-    assert bench.engine.num_reused == 48
+    assert bench.engine.scheduler.num_reused == 48
 
 
-def test_a_page_is_told_from_another_behind_the_same_placeholders(words_repository):
-    def keys(rows, at):
-        prompt = Prompt([1] * 60, rows, image_at=at)
-        return GenerationJob(prompt, GenerationOptions(1), tokenizer, None).prefix_keys
+def cached_tokens(bench, **asked):
+    answer = bench.generate([1] * 100, 1, **asked)
+    bench.drain()
+    return answer.results[0].num_cached_tokens
 
-    tokenizer = Bench(words_repository).tokenizer
-    first = keys(ROWS[0], 20)
-    for other in (keys(ROWS[1], 20), keys(ROWS[0], 21), keys(None, None)):
-        assert [a == b for a, b in zip(first, other, strict=True)] == [True, False, False]
+
+def test_an_image_is_told_from_another_behind_the_same_placeholders(words_repository):
+    bench, first = Bench(words_repository), (20, ROWS[0])
+    others = [first], [(20, ROWS[1])], [(21, ROWS[0])], [], [first, (50, ROWS[1])], [first]
+    assert [cached_tokens(bench, images=images) for images in others] == [0, 16, 16, 16, 48, 96]
+
+
+def test_requests_with_different_salts_share_nothing(words_repository):
+    bench, salts = Bench(words_repository), (b"", b"a", b"b", b"a", b"")
+    assert [cached_tokens(bench, salt=salt) for salt in salts] == [0, 0, 0, 96, 96]
+
+
+def test_an_answer_is_a_prefix_of_the_next_turn(words_repository):
+    bench = Bench(words_repository)
+    first = bench.generate([1] * 10, 40)
+    bench.drain()
+    second = bench.generate([1] * 10 + first.ids + [2, 3], 1)
+    bench.drain()
+    assert second.results[0].num_cached_tokens == 48
 
 
 def test_a_scored_prompt_is_read_whole(words_repository):
@@ -59,11 +73,11 @@ def test_a_scored_prompt_is_read_whole(words_repository):
     assert len(Piece.join(scored.results).prompt_scores) == 39
 
 
-@pytest.fixture(scope="module")
-def benches(words_repository):
-    tight = {"max_batch_tokens": 20, "max_batch_sequences": 3}
-    small = Bench(words_repository, prefix_cache_bytes=5 * BLOCK_BYTES, **tight)
-    assert small.engine.decoder.traits.num_blocks == 5
+@pytest.fixture(scope="module", params=["onnxruntime", "torch"])
+def benches(request, tiny_export, words_repository):
+    tight = {"max_batch_tokens": 20, "max_batch_sequences": 3, "cache_tokens": 200}
+    small = Bench(tiny_export(request.param), prefix_cache_bytes=5 * BLOCK_BYTES, **tight)
+    assert small.engine.runner.info.max_cached_blocks == 5
     return small, Bench(words_repository, prefix_cache_bytes=0)
 
 

@@ -25,7 +25,7 @@ class Queued:
 
 class Lists(Outbox):
     def render(self, results):
-        return results, False
+        yield results, False
 
 
 def test_results_that_wait_leave_as_one_response_and_before_an_error():

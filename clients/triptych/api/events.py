@@ -24,17 +24,20 @@ _HEADERS = [
 class EventStream(Response):
     """The status waits for a piece of every stream, so that a bad request is never a 200.
 
-    `event` makes the event for a stream's number and a piece; `ending`, those after the last.
+    Each stream has `num_samples` answers. `events` makes the events for a stream's number and a
+    piece. `ending` makes those that follow, from the answers' last pieces.
     """
 
     def __init__(
         self,
         streams: Sequence[Stream],
-        event: Callable[[int, Generation], Any],
+        num_samples: int,
+        events: Callable[[int, Generation], list[Any]],
         ending: Callable[[list[Generation]], list[Any]],
     ) -> None:
         super().__init__()
-        self._streams, self._event, self._ending = streams, event, ending
+        self._streams, self._events, self._ending = streams, events, ending
+        self._num_answers = num_samples * len(streams)
         self._arrived: asyncio.Queue[tuple[int, Generation | Exception]] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -54,24 +57,33 @@ class EventStream(Response):
             self._arrived.put_nowait((index, error))
 
     async def _write(self, send: Send) -> None:
-        latest: dict[int, Generation] = {}
-        due, count, unfinished, started = [], len(self._streams), len(self._streams), False
-        while unfinished:
+        heard_from: set[int] = set()
+        last_pieces: list[Generation] = []
+        due: list[Any] = []
+        started = ended = False
+        while not ended:
             index, piece = await self._arrived.get()
             if isinstance(piece, Generation):
-                latest[index], unfinished = piece, unfinished - bool(piece.finish_reason)
-                due.append(self._event(index, piece))
-                due += [] if unfinished else self._ending([latest[n] for n in range(count)])
+                heard_from.add(index)
+                due += self._events(index, piece)
+                if piece.finish_reason:
+                    last_pieces.append(piece)
+                ended = len(last_pieces) == self._num_answers
+                if ended:
+                    due += self._ending(last_pieces)
             elif started and isinstance(piece, TriptychError):
-                due, unfinished = [*due, error_body(status_of(piece), str(piece))], 0
+                due.append(error_body(status_of(piece), str(piece)))
+                ended = True
             else:
                 raise piece
-            if len(latest) < count or (unfinished and not self._arrived.empty()):
+            if len(heard_from) < len(self._streams) or not (ended or self._arrived.empty()):
                 continue
             if not started:
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            lines = [json.dumps(one, separators=(",", ":")) for one in due] + ["[DONE]"] * (
-                not unfinished
-            )
-            body, due, started = "".join(f"data: {line}\n\n" for line in lines).encode(), [], True
-            await send({"type": "http.response.body", "body": body, "more_body": bool(unfinished)})
+                started = True
+            lines = [json.dumps(one, separators=(",", ":")) for one in due]
+            if ended:
+                lines.append("[DONE]")
+            due.clear()
+            body = "".join(f"data: {line}\n\n" for line in lines).encode()
+            await send({"type": "http.response.body", "body": body, "more_body": not ended})

@@ -16,7 +16,7 @@ from triptych_contract.errors import InvalidRequest
 router = APIRouter(tags=["Generation"])
 
 _COMPLETION_TOKENS = 16
-# OpenAI's chat has no limit, but a request reserves cache room for its longest outcome.
+# OpenAI's chat has no limit. A small model may never stop, and would then fill its whole context.
 _CHAT_TOKENS = 1024
 
 Choice = Callable[[Generation], dict[str, Any]]
@@ -36,7 +36,6 @@ async def completions(body: schemas.Completion, triton: Triton) -> Response:
     head = envelope("cmpl", "text_completion", await triton.model_for(body, "generate"))
     count, echo, scored = body.n or 1, bool(body.echo), body.logprobs is not None
     given = each_input(body.prompt, "prompt", schemas.MAX_CHOICES // count)
-    prompts = [prompt for prompt in given for _ in range(count)]
     options = {
         "max_tokens": _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens,
         "fit_max_tokens": body.max_tokens is None or None,
@@ -46,8 +45,8 @@ async def completions(body: schemas.Completion, triton: Triton) -> Response:
         "prompt_logprobs": echo
         and (scored or body.max_tokens == 0 or not isinstance(given[0], str)),
     }
-    choices = [TextChoice(index, prompt, echo, scored) for index, prompt in enumerate(prompts)]
-    return await _answer(triton, body, head, prompts, options, choices)
+    choices = [TextChoice(n, given[n // count], echo, scored) for n in range(len(given) * count)]
+    return await _answer(triton, body, head, given, options, choices)
 
 
 @router.post("/v1/chat/completions")
@@ -64,7 +63,7 @@ async def chat(body: schemas.Chat, triton: Triton) -> Response:
         "top_logprobs": body.top_logprobs,
     }
     choices = [ChatChoice(index, bool(body.stream), scored) for index in range(body.n or 1)]
-    return await _answer(triton, body, head, [None] * len(choices), options, choices)
+    return await _answer(triton, body, head, [None], options, choices)
 
 
 async def _answer(
@@ -75,35 +74,47 @@ async def _answer(
     options: dict[str, Any],
     choices: Sequence[Choice],
 ) -> Response:
-    """Each choice is a request of its own. The nth of a prompt's has the seed plus n."""
+    """Each prompt is one request, which gives `n` of the choices."""
     count, searches = body.n or 1, (body.num_beams or 1) > 1
     options = options | {name: getattr(body, name) for name in schemas.Sampled.model_fields}
     options["temperature"] = float(not searches) if body.temperature is None else body.temperature
     options["stop_words"] = body.stop or None
     options["truncate"] = body.truncate_prompt_tokens
+    options["seed"] = None if body.seed is None else body.seed % 2**64
+    # A search has one answer, which is then each of its prompt's choices.
+    num_samples = 1 if searches else count
+    copies = count // num_samples
 
-    def calls(method: Callable[..., Any]) -> list[Any]:
-        seeds = (
-            None if body.seed is None else (body.seed + n % count) % 2**64
-            for n in range(len(prompts))
-        )
-        return [
-            method(head["model"], p, seed=s, **options) for p, s in zip(prompts, seeds, strict=True)
-        ]
+    def numbers(request: int, piece: Generation) -> range:
+        first = request * count + piece.index
+        return range(first, first + copies)
 
     def usage(answers: list[Generation]) -> dict[str, int]:
-        read = sum(one.num_input_tokens for one in answers[::count])
-        written = sum(one.num_output_tokens for one in answers)
+        read = sum(one.num_input_tokens for one in answers if one.index == 0)
+        written = copies * sum(one.num_output_tokens for one in answers)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
+    client, model = triton.client, head["model"]
     if not body.stream:
-        answers = await all_or_none(calls(triton.client.generate))
-        made = [choice(answer) for choice, answer in zip(choices, answers, strict=True)]
-        return as_json(head | {"choices": made, "usage": usage(answers)})
+        samples = await all_or_none(
+            [client.sample(model, prompt, n=num_samples, **options) for prompt in prompts]
+        )
+        made = [
+            choices[number](answer)
+            for request, answers in enumerate(samples)
+            for answer in answers
+            for number in numbers(request, answer)
+        ]
+        every = [answer for answers in samples for answer in answers]
+        return as_json(head | {"choices": made, "usage": usage(every)})
     counted = bool(body.stream_options and body.stream_options.include_usage)
     head = head | {"usage": None} if counted else head
-    return EventStream(
-        calls(triton.client.stream),
-        lambda index, piece: head | {"choices": [choices[index](piece)]},
-        lambda answers: [head | {"choices": [], "usage": usage(answers)}] * counted,
-    )
+
+    def events(request: int, piece: Generation) -> list[Any]:
+        return [head | {"choices": [choices[number](piece)]} for number in numbers(request, piece)]
+
+    def ending(answers: list[Generation]) -> list[Any]:
+        return [head | {"choices": [], "usage": usage(answers)}] if counted else []
+
+    streams = [client.stream(model, prompt, n=num_samples, **options) for prompt in prompts]
+    return EventStream(streams, num_samples, events, ending)

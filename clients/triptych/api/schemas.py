@@ -66,6 +66,7 @@ class Sampled(BaseModel):
     no_repeat_ngram_size: int | None = None
     no_repeat_window: int | None = None
     ignore_eos: bool | None = None
+    cache_salt: str | None = None
 
 
 class Generating(Body, Sampled):

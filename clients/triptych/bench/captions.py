@@ -41,6 +41,7 @@ _LOADS = (1, 8)
 _PEER_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 # A precision this much slower than another with one client is not timed with more.
 _HOPELESS = 1.5
+_CACHE_TOKENS = 3276  # 2 GiB, so that the peak does not depend on the machine's memory.
 _FILLING_PROMPT = 500
 
 # Captions some image files at once, and gives the number of tokens written.
@@ -126,14 +127,14 @@ def _time_server(
     say("Timing the server")
     ports, files, start = Ports.free(), photos(), time.perf_counter()
     with (
-        TritonServer([repository], ports) as server,
+        TritonServer([repository], ports, {"cache_tokens": _CACHE_TOKENS}) as server,
         Client(ports.url(ports.grpc), 1800) as client,
         ThreadPoolExecutor(Settings.max_batch_sequences) as pool,
     ):
         ready_s, idle = time.perf_counter() - start, memory.resident_bytes(server.pid)
         rates = {(load, "Triptych"): _rates(caption, load, rounds, files) for load in _LOADS}
         say("Filling the cache")
-        room = Settings().changed(manifest.settings).cache_tokens
+        room = _CACHE_TOKENS
         length = min(_FILLING_PROMPT, manifest.language.context_tokens - _CAPTION_TOKENS)
         prompts = [[7] * length] * min(
             Settings.max_batch_sequences, room // (length + _CAPTION_TOKENS)

@@ -5,12 +5,15 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from triptych_backend.engine.continuation import GenerationOptions
 from triptych_backend.engine.core import Engine
-from triptych_backend.engine.generation import GenerationJob, GenerationOptions
-from triptych_backend.engine.job import Prompt
-from triptych_backend.runtime.onnx_decoder import OnnxDecoder
+from triptych_backend.engine.generation import GenerationJob
+from triptych_backend.engine.offline import Collector, run_to_the_end
+from triptych_backend.engine.prompt import Prompt
+from triptych_backend.runtime.onnx.decoder import OnnxDecoder
+from triptych_backend.runtime.protocol import Export
+from triptych_backend.runtime.slots import SlotRunner
 from triptych_contract import layout
-from triptych_contract.errors import RequestError
 from triptych_contract.manifest import LanguageSpec, read_manifest
 from triptych_contract.settings import Settings
 from triptych_export.graphs.int8 import WHOLE_ROWS
@@ -41,33 +44,23 @@ class Floor:
         return clients * new_tokens / (clients * prompt_tokens * self._row_s + new_tokens * step_s)
 
 
-class _Nobody:
-    def put(self, result: object) -> None:
-        pass
-
-    def fail(self, error: RequestError) -> None:
-        raise error
-
-    def cancelled(self) -> bool:
-        return False
-
-
 class GraphAlone:
     """The server's own steps, without drafts, in this process."""
 
     def __init__(self, repository: Path, name: str) -> None:
         manifest = read_manifest(repository, name)
         settings = Settings(draft_tokens=0, prefix_cache_bytes=0)
-        path = layout.graph_path(repository, name, "language_model")
-        self._decoder = OnnxDecoder(path, manifest.language, settings)
-        self._engine = Engine(self._decoder, settings)
+        self._decoder = OnnxDecoder(Export(repository, manifest, settings))
+        self._engine = Engine(SlotRunner(self._decoder), settings)
+        self._vocab_size = manifest.language.vocab_size
         self._tokenizer = Tokenizer.from_file(str(layout.tokenizer_path(repository, manifest)))
 
     def seconds(self, prompts: Sequence[list[int]], new_tokens: int) -> float:
         """Inside the graph, when these come at once."""
-        before, options = self._decoder.graph_seconds, GenerationOptions(new_tokens)
-        for ids in prompts:
-            self._engine.add(GenerationJob(Prompt(ids), options, self._tokenizer, _Nobody()))
-        while self._engine.busy:
-            self._engine.step()
+        before = self._decoder.graph_seconds
+        options = GenerationOptions(max_tokens=new_tokens, vocab_size=self._vocab_size)
+        jobs = [
+            GenerationJob(Prompt(ids), {}, options, self._tokenizer, Collector()) for ids in prompts
+        ]
+        run_to_the_end(self._engine, jobs)
         return self._decoder.graph_seconds - before

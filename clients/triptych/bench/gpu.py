@@ -1,155 +1,103 @@
-"""The GPU runtimes through the server, beside transformers in fp16 on the same GPU."""
+"""The GPU workloads through the server, some beside transformers in fp16 on the same GPU."""
 
 import gc
-import io
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from triptych.bench import streams, workloads
-from triptych.client import Client
+from triptych.bench.gpu_workloads import MILLISECONDS, TOKENS_PER_S, WORKLOADS, Load, Workload
 from triptych.server.ports import Ports
 from triptych.server.process import TritonServer
 from triptych_backend.runtime.device.hardware import gpu_name
-from triptych_contract.errors import TriptychError
-from triptych_contract.manifest import Manifest
-from triptych_export.checkpoint import open_checkpoint
+from triptych_contract.manifest import read_manifest
+from triptych_contract.runtimes import TORCH
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate import reference
-from triptych_export.progress import say
-from triptych_export.samples import drawings, random_weights
 from triptych_export.sources import open_source
-from triptych_export.targets import candidates
-from triptych_models.gpt2 import Gpt2Config
-from triptych_models.qformer import QFormerConfig
 
-_GPT2 = "openai-community/gpt2"
 _NAME = "timed"
-_CAPTION_TOKENS = 20
-_CAPTIONS = 20
-# Clients -> requests in a round.
-_LOADS = {1: 32, 64: 1024}
 
 Row = dict[str, Any]
 
 
 def run_gpu_benchmark(rounds: int) -> dict[str, Any]:
-    runtimes = [target.runtime for target in candidates("auto", "fp16")]
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            open_checkpoint(source := _GPT2).with_weights()
-        except TriptychError as error:
-            say(f"Timing random weights instead: {error}")
-            source = str(random_weights.save_language_model(Path(scratch, "gpt2"), Gpt2Config()))
-        rows = time_generation(source, runtimes, _LOADS, rounds)
-        bridge = random_weights.save_blip2(
-            Path(scratch, "blip2"), random_weights.VIT_G, QFormerConfig(), random_weights.OPT_2_7B
-        )
-        rows += time_captions(str(bridge), runtimes, rounds)
-    weights = "real" if source == _GPT2 else "random"
-    return {"gpu": gpu_name(), "torch": torch.__version__, "gpt2_weights": weights, "rows": rows}
-
-
-def time_generation(
-    source: str, runtimes: Sequence[str], loads: Mapping[int, int], rounds: int
-) -> list[Row]:
-    language = open_source(source).language_model
-    peer = reference.language_model(language.checkpoint)
-    peer = peer.half().cuda() if gpu_name() else peer
-    draw, ids = random.Random(0), range(peer.config.vocab_size - 1)
-
-    def prompts(count: int) -> list[list[int]]:
-        return [draw.choices(ids, k=workloads.PROMPT_TOKENS) for _ in range(count)]
-
-    rows = []
-    for clients in loads:
-        rates = [
-            workloads.through_transformers(peer, prompts(2 * clients), clients)
-            for _ in range(1 + rounds)
-        ]
-        rows.append(_row(f"GPT-2, {clients} at once", "transformers", rates[1:], "tokens/s"))
-    for system, url in _servers(source, runtimes):
-        for clients, count in loads.items():
-            rates = [
-                streams.tokens_per_s(url, _NAME, prompts(count), clients, workloads.NEW_TOKENS)
-                for _ in range(rounds)
-            ]
-            rows.append(_row(f"GPT-2, {clients} at once", system, rates, "tokens/s"))
-    return rows
-
-
-def time_captions(source: str, runtimes: Sequence[str], rounds: int) -> list[Row]:
-    file = io.BytesIO()
-    drawings.stop_sign().save(file, "JPEG")
-    options: dict[str, Any] = {"max_tokens": _CAPTION_TOKENS, "ignore_eos": True}
-
-    def caption_ms(client: Client) -> float:
-        start = time.perf_counter()
-        list(client.stream(_NAME, image=file.getvalue(), **options))
-        return 1000 * (time.perf_counter() - start)
-
-    rows = []
-    for system, url in _servers(source, runtimes):
-        with Client(url, 120) as client:
-            times = [
-                statistics.median(caption_ms(client) for _ in range(_CAPTIONS))
-                for _ in range(rounds)
-            ]
-        rows.append(_row("caption, random weights", system, times, "ms"))
-    return rows
-
-
-def _servers(source: str, runtimes: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """For each runtime that can export the source: what it is, and its running server's address."""
-    for runtime in runtimes:
+    rows: list[Row] = []
+    for name, workload in WORKLOADS.items():
         with tempfile.TemporaryDirectory() as scratch:
-            repository = Path(scratch, "models")
-            try:
-                manifest = export(source, repository, ExportOptions(_NAME, runtime))
-            except TriptychError as error:
-                if runtime == runtimes[-1]:
-                    raise
-                say(f"Skipping {runtime}: {error}")
-                continue
-            with _serving(repository) as url:
-                yield _describe(manifest), url
+            prepare(workload, Path(scratch), "auto", verify=True)
+            rows += measure(name, workload, Path(scratch), rounds)
+    return {"gpu": gpu_name(), "torch": torch.__version__, "rows": rows}
 
 
-@contextmanager
-def _serving(repository: Path) -> Iterator[str]:
+def prepare(workload: Workload, folder: Path, runtime: str = TORCH.name, *, verify: bool) -> None:
+    """Draws the weights and exports them, into `folder`."""
+    source = workload.save(folder / "checkpoint")
+    options = ExportOptions(_NAME, runtime, skip_verify=not verify, random_weights=True)
+    export(str(source), folder / "models", options)
     gc.collect()
     torch.cuda.empty_cache()
-    with TritonServer([repository], ports := Ports.free(), {"image_cache_bytes": 0}):
-        yield ports.url(ports.grpc)
 
 
-def _describe(manifest: Manifest) -> str:
-    return f"{manifest.runtime} {manifest.precisions['language_model']}"
+def measure(name: str, workload: Workload, folder: Path, rounds: int) -> Iterator[Row]:
+    """Of what `prepare` left in `folder`. Each load's first round only warms it."""
+    manifest, generator = read_manifest(folder / "models", _NAME), random.Random(0)
+    system = f"{manifest.runtime} {manifest.precisions['language_model']}"
+    ports, began = Ports.free(), time.monotonic()
+    with TritonServer([folder / "models"], ports, {"image_cache_bytes": 0}) as server:
+        facts = {
+            "passed_the_gate": bool(manifest.fidelity),
+            "start_s": time.monotonic() - began,
+            "notices": list(server.notices),
+        }
+        for load in workload.loads:
+            requests = [load.draw(generator) for _ in range(1 + rounds)]
+            _, *timed = streams.run_rounds(ports.url(ports.grpc), _NAME, requests, load.clients)
+            row = _row(name, load, system, [_figure(load, one) for one in timed])
+            lower_is_better = load.unit == MILLISECONDS
+            ratio = load.target / row["median"] if lower_is_better else row["median"] / load.target
+            yield row | {"target": load.target, "share_of_target": ratio, **facts}
+    if compared := [load for load in workload.loads if load.beside_transformers]:
+        source = open_source(str(folder / "checkpoint"))
+        peer = reference.language_model(source.language_model.checkpoint)
+        peer = peer.half().cuda() if gpu_name() else peer
+        for load in compared:
+            prompts = [one["prompt"] for one in load.draw(generator)[: load.clients]]
+            _, *rates = (
+                workloads.through_transformers(peer, prompts, load.new_tokens[0])
+                for _ in range(1 + rounds)
+            )
+            yield _row(name, load, "transformers", rates)
 
 
-def _row(workload: str, system: str, values: list[float], unit: str) -> Row:
-    median = statistics.median(values)
+def _figure(load: Load, timed: streams.Round) -> float:
+    if load.unit == MILLISECONDS:
+        return 1000 * timed.median_request_s
+    return (timed.num_tokens if load.unit == TOKENS_PER_S else load.requests) / timed.seconds
+
+
+def _row(name: str, load: Load, system: str, values: list[float]) -> Row:
     return {
-        "workload": workload,
+        "workload": f"{name}, {load}",
         "system": system,
-        "median": median,
-        "unit": unit,
+        "median": statistics.median(values),
+        "unit": load.unit,
         "rounds": values,
     }
 
 
 def format_gpu_report(report: dict[str, Any]) -> str:
-    lines = [f"{report['gpu']}, streamed; GPT-2 has {report['gpt2_weights']} weights"]
+    lines = [f"{report['gpu'] or 'No GPU'}, streamed, with random weights"]
     for row in sorted(report["rows"], key=lambda one: one["workload"]):
+        target = f", target {row['target']}" if "target" in row else ""
         lines.append(
-            f"{row['workload']:<26}{row['system']:<16}{row['median']:>9.1f} {row['unit']:<9}"
-            f"({min(row['rounds']):.0f}-{max(row['rounds']):.0f})"
+            f"{row['workload']:<60}{row['system']:<16}{row['median']:>9.1f} {row['unit']:<11}"
+            f"({min(row['rounds']):.0f}-{max(row['rounds']):.0f}{target})"
         )
     return "\n".join(lines)

@@ -1,42 +1,62 @@
 """Streaming clients spread over processes, since one interpreter cannot keep up with a GPU."""
 
 import multiprocessing
+import statistics
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from triptych.client import Client
 
 _CLIENTS_PER_PROCESS = 8
+_MOST_PROCESSES = 12
 _TIMEOUT_S = 120
 
+# The arguments of `Client.stream`, by name.
+Request = dict[str, Any]
 
-def tokens_per_s(
-    url: str, model: str, prompts: Sequence[list[int]], clients: int, new_tokens: int
-) -> float:
-    """Each client sends its next prompt when its last one is answered."""
-    count = -(-clients // _CLIENTS_PER_PROCESS)
-    context = multiprocessing.get_context("spawn")
+
+class Round(NamedTuple):
+    seconds: float
+    num_tokens: int
+    median_request_s: float
+
+
+def run_rounds(
+    url: str, model: str, rounds: Sequence[Sequence[Request]], clients: int
+) -> list[Round]:
+    """Each client sends its next request when its last one is answered."""
+    count = min(_MOST_PROCESSES, -(-clients // _CLIENTS_PER_PROCESS))
+    context, found = multiprocessing.get_context("spawn"), []
     with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
         ready = manager.Barrier(count)
-        shares = [(prompts[n::count], len(range(n, clients, count))) for n in range(count)]
-        runs = [pool.submit(_run, url, model, *share, new_tokens, ready) for share in shares]
-        starts, ends, tokens = zip(*(run.result() for run in runs), strict=True)
-    rate: float = sum(tokens) / (max(ends) - min(starts))
-    return rate
+        for requests in rounds:
+            runs = [
+                pool.submit(
+                    _run, url, model, requests[n::count], len(range(n, clients, count)), ready
+                )
+                for n in range(count)
+            ]
+            timed = [one for run in runs for one in run.result()]
+            starts, ends, num_tokens = zip(*timed, strict=True)
+            median = statistics.median(end - start for start, end, _ in timed)
+            found.append(Round(max(ends) - min(starts), sum(num_tokens), median))
+    return found
 
 
 def _run(
-    url: str, model: str, prompts: Sequence[list[int]], clients: int, new_tokens: int, ready: Any
-) -> tuple[float, float, int]:
-    def ask(prompt: list[int]) -> int:
-        pieces = client.stream(model, prompt, max_tokens=new_tokens, ignore_eos=True)
-        return sum(len(piece.token_ids) for piece in pieces)
+    url: str, model: str, requests: Sequence[Request], clients: int, ready: Any
+) -> list[tuple[float, float, int]]:
+    """Each request's start, its end and its tokens."""
+
+    def ask(request: Request) -> tuple[float, float, int]:
+        start = time.monotonic()
+        pieces = client.stream(model, ignore_eos=True, **request)
+        num_tokens = sum(len(piece.token_ids) for piece in pieces)
+        return start, time.monotonic(), num_tokens
 
     with Client(url, _TIMEOUT_S) as client, ThreadPoolExecutor(clients) as pool:
-        client.generate(model, prompts[0], max_tokens=1)
+        client.generate(model, [0], max_tokens=1)
         ready.wait(_TIMEOUT_S)
-        start = time.monotonic()
-        tokens = sum(pool.map(ask, prompts))
-        return start, time.monotonic(), tokens
+        return list(pool.map(ask, requests))

@@ -62,7 +62,7 @@ def rank(
 
     Example: triptych rank models gpt2 --leader gpu-box:29400
     """
-    from triptych_backend.runtime.device.parallel.rank import run_rank
+    from triptych_backend.runtime.distributed.rank import run_rank
 
     run_rank(repository, name, leader)
 

@@ -24,7 +24,9 @@ from triptych.server.draining import Drain
 from triptych.server.ports import Ports
 from triptych.server.views import link_view
 from triptych_contract.errors import TriptychError
-from triptych_contract.settings import OVERRIDES_VARIABLE
+from triptych_contract.manifest import exports_in, read_manifest
+from triptych_contract.notices import NOTICE
+from triptych_contract.settings import LANGUAGE_MODELS_VARIABLE, OVERRIDES_VARIABLE
 
 _EXIT_S = 5
 _PR_SET_PDEATHSIG = 1
@@ -56,6 +58,7 @@ class TritonServer:
         self._settings = settings or {}
         self._shm_prefix = f"triptych_{uuid.uuid4().hex}_"
         self._startup_log: deque[str] = deque(maxlen=400)
+        self.notices: deque[str] = deque(maxlen=100)
         self._links: dict[str, str] = {}
         self._ready = False
         self._stages: list[psutil.Process] = []
@@ -97,6 +100,10 @@ class TritonServer:
     def _start(self, scratch: Path) -> None:
         command, environment = triton_command(scratch)
         environment[OVERRIDES_VARIABLE] = " ".join(f"{k}={v}" for k, v in self._settings.items())
+        manifests = [
+            read_manifest(at, name) for at in self._repositories for name in exports_in(at)
+        ]
+        environment[LANGUAGE_MODELS_VARIABLE] = str(sum(one.generates for one in manifests) or 1)
         # Triton starts each stage through a shell, with its paths unquoted. So it is shown only
         # links with plain names, never a user's path.
         for index, repository in enumerate(self._repositories):
@@ -128,15 +135,17 @@ class TritonServer:
         self._reader.start()
 
     def _read_log(self) -> None:
-        """Start-up is noisy about absent GPUs, so its log is shown only if it fails."""
+        """Start-up is noisy about absent GPUs, so only its notices are shown unless it fails."""
         assert self._process.stdout
         with self._process.stdout as lines:
             for line in lines:
                 if "pinned system memory" in line:
                     continue  # There is none without a GPU, and none is needed.
-                if self._ready:
+                if line.startswith(NOTICE):
+                    self.notices.append(line.removeprefix(NOTICE).strip())
+                if self._ready or line.startswith(NOTICE):
                     with suppress(OSError, ValueError):  # Triton blocks if we stop reading.
-                        sys.stderr.write(line)
+                        sys.stderr.write(line.removeprefix(NOTICE))
                 else:
                     self._startup_log.append(line)
 

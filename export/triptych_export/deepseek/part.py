@@ -37,7 +37,7 @@ class PagePart(OwnNetworks):
     def _pairs(self, precision: str) -> Iterator[tuple[Precision, Precision]]:
         if precision != "int8":
             yield Precision(precision), Precision(precision)
-        elif self._manifest.runtime == "tensorrt":
+        elif self._manifest.runtime_spec.builds_engines:
             yield Precision("fp16", Int8({}, None)), Precision("fp16", Int8({}, None))
             yield Precision("fp16"), Precision("fp16", Int8({}, None))
         else:

@@ -38,7 +38,7 @@ class EncoderPart:
     def recipes(self, precision: str) -> Iterator[Recipe]:
         if precision != "int8":
             yield (Precision(precision),)
-        elif self._manifest.runtime == "tensorrt":
+        elif self._manifest.runtime_spec.builds_engines:
             yield (Precision("fp16", Int8({}, None)),)
         else:
             width = self._encoder.language.width
@@ -51,7 +51,7 @@ class EncoderPart:
                     say(f"Skipping int8 in groups of {block}, which is no faster than fp32 here")
 
     def write(self, graph: str, precision: Precision) -> None:
-        if self._manifest.runtime == "torch":
+        if self._manifest.runtime_spec.stores_modules:
             # In fp32 whatever the precision, which the runtime applies as it loads.
             folder = self._path.with_suffix(layout.CHECKPOINT_SUFFIX)
             self._encoder.module.model.save_pretrained(folder)
@@ -59,7 +59,7 @@ class EncoderPart:
                 path.chmod(folder.stat().st_mode & 0o666)
             return
         self._traced.write(self._path, precision, self._head_too)
-        if self._manifest.runtime == "tensorrt":
+        if self._manifest.runtime_spec.builds_engines:
             targets.build_for(self._manifest, graph, self._path, precision)
 
     @cached_property
@@ -70,5 +70,6 @@ class EncoderPart:
 
     @cached_property
     def _traced(self) -> TracedGraph:
-        trace_encoder(self._encoder, self._manifest.runtime, path := self._scratch / "traced.onnx")
+        path = self._scratch / "traced.onnx"
+        trace_encoder(self._encoder, self._manifest.runtime_spec, path)
         return TracedGraph(path)

@@ -11,7 +11,7 @@ import torch
 from onnx import TensorProto, numpy_helper
 from torch import Tensor
 
-from triptych_backend.runtime.onnx_graph import open_session
+from triptych_backend.runtime.onnx.graph import open_session
 from triptych_backend.runtime.protocol import TokenBatch
 from triptych_contract.errors import TriptychError
 from triptych_export.graphs import cpu, tensorrt

@@ -11,21 +11,19 @@ import onnxscript.optimizer
 import torch
 
 from triptych_backend.engine.encoding import padded
-from triptych_backend.runtime.onnx_graph import open_session
+from triptych_backend.runtime.onnx.graph import open_session
 from triptych_contract.errors import TriptychError
+from triptych_contract.runtimes import RuntimeSpec
 from triptych_export.encoders.probing import per_item, same
 from triptych_export.encoders.source import Encoder
 from triptych_export.progress import say
-
-# ONNX Runtime has a fused kernel for opset 23's Attention, which TensorRT 10.12 does not parse.
-OPSETS = {"onnxruntime": 23, "tensorrt": 19}
 
 
 class Untraceable(TriptychError):
     pass
 
 
-def trace_encoder(encoder: Encoder, runtime: str, path: Path) -> None:
+def trace_encoder(encoder: Encoder, runtime: RuntimeSpec, path: Path) -> None:
     module, spec = encoder.module, encoder.spec
     if not (spec.batches and spec.has_states):
         raise Untraceable("it takes one text at a time, or does not keep a state for each token")
@@ -39,7 +37,7 @@ def trace_encoder(encoder: Encoder, runtime: str, path: Path) -> None:
                 example,
                 input_names=spec.inputs,
                 output_names=module.outputs,
-                opset_version=OPSETS[runtime],
+                opset_version=runtime.onnx_opset,
                 dynamic_shapes=(tuple({0: "lines", 1: "columns"} for _ in example),),
                 optimize=False,
                 verbose=False,

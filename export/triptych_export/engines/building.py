@@ -14,7 +14,7 @@ from pathlib import Path
 import onnx
 import torch
 
-from triptych_backend.runtime.device.tensorrt_engine import PACKAGES
+from triptych_backend.runtime.tensorrt.engine import PACKAGES
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError
 from triptych_contract.folders import cache_folder

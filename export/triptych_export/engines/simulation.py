@@ -16,7 +16,7 @@ from onnx import TensorProto, helper
 from torch import Tensor
 
 from triptych_backend.runtime.device.hardware import Device
-from triptych_backend.runtime.device.tensorrt_engine import Port
+from triptych_backend.runtime.tensorrt.engine import Port
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Manifest
 from triptych_export.graphs.writer import ONNX_TYPES

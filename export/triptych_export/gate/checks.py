@@ -15,9 +15,17 @@ from triptych_contract.manifest import Manifest, Measurement
 from triptych_export import samples
 from triptych_export.gate import compare, reference, running, streamed
 from triptych_export.gate.language_reference import Answer, answers
+from triptych_export.gate.language_runner import LanguageRunner
 from triptych_export.gate.pooled import pooled_measurements
-from triptych_export.gate.running import LanguageRunner, in_groups
-from triptych_export.gate.texts import Sample, after_image, as_sample, most_tokens, token_windows
+from triptych_export.gate.running import in_groups
+from triptych_export.gate.texts import (
+    MAX_TOKENS,
+    Sample,
+    after_image,
+    as_sample,
+    most_tokens,
+    token_windows,
+)
 from triptych_export.progress import say, track
 from triptych_export.samples import drawings, pages
 from triptych_export.sources import Source
@@ -59,8 +67,9 @@ class Gate:
         runner = LanguageRunner(repository, manifest)
         next_tokens, own, read = compare.NextTokens(), [], []
         for (ids, cut), theirs in track(cases, "Comparing the language model with transformers"):
-            hidden, logits = runner.read(ids := ids[: len(theirs.hidden)], None, cut)
-            next_tokens.add(logits[:-1], theirs.logits[:-1], ids[cut + 1 :])
+            judged = ids[: len(theirs.hidden)]
+            hidden, logits = runner.read(Sample(judged, cut))
+            next_tokens.add(logits[:-1], theirs.logits[:-1], judged[cut + 1 :])
             own.append((hidden[cut:], theirs.hidden[cut:]))
             read.append((hidden[:cut], theirs.hidden[:cut]) if cut else own[-1])
         found = next_tokens.measurements(exact)
@@ -71,13 +80,12 @@ class Gate:
         found.append(compare.relative_error("embeddings", *_sides(units), exact))
         mine, reference_rows = ({"hidden": side} for side in _sides(read))
         found += pooled_measurements(repository, manifest, mine, reference_rows, exact)
-        if manifest.runtime != "onnxruntime":
-            found.append(self._in_a_batch(runner, exact))
-        if exact or manifest.runtime != "onnxruntime":
+        found += self._in_a_mixed_batch(runner, exact)
+        if exact or manifest.runtime_spec.uses_gpu:
             found.append(self._greedy_text(runner, exact))
         if image_rows:
-            ids, cut = self._after_image
-            after = [runner.read(ids, rows.numpy(), cut)[0] for rows in self._led(image_rows)]
+            images = [rows.numpy() for rows in self._led(image_rows)]
+            after = runner.read_together([self._after_image] * len(images), images)
             exact = exact and _exact_vision(manifest)
             found.append(_states("image to hidden states", after, self._after_their_images, exact))
         return found
@@ -99,17 +107,27 @@ class Gate:
             self._image_rows = {key: list(map(torch.from_numpy, found))}
         return self._image_rows[key]
 
-    def _in_a_batch(self, runner: LanguageRunner, exact: bool) -> Measurement:
-        """A device has other kernels for several sequences, and for each length of attention."""
-        windows, count = self._windows, runner.num_slots
-        longest = [token for window in windows for token in window][: most_tokens(self._spec)]
+    def _in_a_mixed_batch(self, runner: LanguageRunner, exact: bool) -> list[Measurement]:
+        """One long text, read in chunks while short ones start, decode and end beside it.
+
+        Several sequences take other kernels than one, and so does each length of attention.
+        """
+        windows, count = self._windows, max(2, runner.max_sequences)
+        length = min(MAX_TOKENS, most_tokens(self._spec))
+        longest = [token for window in windows for token in window][:length]
         short = (windows[n % len(windows)][: 11 + 3 * (n % 7)] for n in range(1, count))
         texts = [as_sample(self._spec, ids) for ids in (longest, *short)]
-        ours = runner.read_together([one.ids for one in texts], [one.num_source for one in texts])
+        ours = runner.read_together(texts)
         if count not in self._their_batches:
             self._their_batches[count] = answers(self._model, texts)
         theirs = self._their_batches[count]
-        return _states("hidden states in a batch", ours, theirs, exact)
+        # The later half alone, so that an error at far positions is not averaged away.
+        judged = theirs[0].judged(exact).hidden
+        far = slice(len(judged) // 2, len(judged))
+        return [
+            _states("hidden states in a batch", ours, theirs, exact),
+            compare.relative_error("at long context", [ours[0][far]], [judged[far]], exact),
+        ]
 
     def _their_states(self, image_rows: list[Tensor]) -> list[Answer]:
         texts = [self._after_image] * len(image_rows)
@@ -123,7 +141,7 @@ class Gate:
         half = most_tokens(self._spec) // 2
         prompts = [as_sample(self._spec, ids[: min(16, half)]) for ids in self._windows[:2]]
         count = min(_GREEDY_TOKENS, half)
-        ours = [runner.greedy(ids, count, cut) for ids, cut in prompts]
+        ours = runner.greedy(prompts, count)
         whole = [Sample(ids + new[:-1], cut) for (ids, cut), new in zip(prompts, ours, strict=True)]
         theirs = [one.logits[-count:] for one in answers(self._model, whole, logits=True)]
         return compare.greedy_text(ours, theirs, exact)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from triptych_backend.runtime.onnx_graph import open_session
+from triptych_backend.runtime.onnx.graph import open_session
 from triptych_export.graphs.by_rows import RowProducts
 from triptych_export.graphs.cpu import CpuLowering, int8_product
 from triptych_export.graphs.int8 import WHOLE_ROWS

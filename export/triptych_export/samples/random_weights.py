@@ -16,6 +16,18 @@ from triptych_models.weight_map import WeightMap
 
 VIT_G = vit.VIT_G
 OPT_2_7B = gpt2.Gpt2Config(50304, 2048, 2560, 32, 32, activation_function="relu")
+LLAMA_1B = llama.LlamaConfig(
+    vocab_size=128256,
+    max_position_embeddings=131072,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=16,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    rms_norm_eps=1e-5,
+    tie_word_embeddings=True,
+    rope_theta=500000.0,
+)
 DEEPENCODER = (
     sam.SamConfig(),
     flow.FlowConfig(
@@ -42,6 +54,16 @@ def save_language_model(folder: Path, config: gpt2.Gpt2Config) -> Path:
         **_save_tokenizer(folder, config.vocab_size),
     }
     _save_json(folder / "config.json", values)
+    return folder
+
+
+def save_llama(folder: Path, config: llama.LlamaConfig) -> Path:
+    with torch.device("meta"):
+        module = llama.Llama(config)
+    _save_weights(folder, [(module, llama.weight_map(config, []))])
+    sizes = {key: value for key, value in dataclasses.asdict(config).items() if value is not None}
+    values = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **sizes}
+    _save_json(folder / "config.json", values | _save_tokenizer(folder, config.vocab_size))
     return folder
 
 

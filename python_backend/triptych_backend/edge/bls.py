@@ -3,7 +3,7 @@
 import triton_python_backend_utils as pb_utils
 
 from triptych_backend.arrays import Tensors
-from triptych_backend.edge.convert import make_tensors, read_tensors
+from triptych_backend.edge.convert import make_tensors, read_tensors, salt_as_request_id
 from triptych_backend.edge.holding import Holder
 from triptych_backend.stages.inputs import byte_size
 from triptych_contract import layout, tensors
@@ -28,7 +28,8 @@ class Caller:
         request = pb_utils.InferenceRequest(
             model_name=self._name + role,
             requested_output_names=[spec.name for spec in wanted],
-            inputs=make_tensors(inputs),
+            inputs=make_tensors({n: one for n, one in inputs.items() if n != tensors.CACHE_SALT}),
+            request_id=salt_as_request_id(inputs),
         )
         outputs: Tensors = {}
         # Read to the end, even after an error, so that Triton can free the request.

@@ -1,6 +1,7 @@
 """Triton's objects to NumPy arrays and back."""
 
 import difflib
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -12,12 +13,13 @@ import triton_python_backend_utils as pb_utils
 
 from triptych_backend.arrays import Tensors
 from triptych_contract.errors import InternalError, InvalidRequest, RequestError, quote
-from triptych_contract.tensors import NUMPY_TYPES, TensorSpec
+from triptych_contract.tensors import CACHE_SALT, NUMPY_TYPES, TensorSpec
 
 # Request parameters that belong to Triton's protocol rather than to a model.
 _TRITONS_OWN = re.compile(
     r"triton_\w+|sequence_(id|start|end)|binary_data_output|priority|timeout|trace(parent|state)"
 )
+_SALTED = "cache_salt:"
 
 
 def read_tensors(tensors: Iterable[Any]) -> Tensors:
@@ -39,6 +41,21 @@ def read_request(request: Any, known: Iterable[str]) -> Tensors:
             hint = f"; did you mean {near[0]}?" if near else ""
             raise InvalidRequest(f"{quote(key)} is not an input of this model{hint}")
     return read_tensors(request.inputs())
+
+
+def salt_as_request_id(inputs: Tensors) -> str:
+    """An ensemble hands its request's id to every step, so a salt needs no tensor in its config."""
+    if CACHE_SALT not in inputs:
+        return ""
+    return _SALTED + hashlib.sha256(inputs[CACHE_SALT].item()).hexdigest()
+
+
+def read_salt(request: Any) -> Tensors:
+    """For an ensemble's step. It is a digest of the caller's own."""
+    request_id: str = request.request_id()
+    if not request_id.startswith(_SALTED):
+        return {}
+    return {CACHE_SALT: np.array([request_id.encode()], np.object_)}
 
 
 def make_tensors(arrays: Tensors) -> list[Any]:

@@ -19,22 +19,26 @@ _DESCRIPTIONS = {
     "prompt_tokens_total": "Of the answers that were finished, image rows included",
     "generated_tokens_total": "Tokens that were sent",
     "stepped_sequences_total": "The sum of the steps' batch sizes",
-    "cache_tokens": "The cache's room",
+    "cache_tokens": "How many tokens the cache can hold",
+    "cache_blocks_total": "How many blocks the cache has",
+    "cache_blocks_used": "Blocks that running sequences hold",
+    "preemptions_total": "Sequences that lost their blocks, to be computed again",
     "steps_total": "Forward steps of the language model or encoder",
     "rows_total": "Token and image rows that the language model or encoder has read",
-    "reused_rows_total": "Prompt rows that came from the prefix cache",
-    "drafted_tokens_total": "Tokens that were guessed ahead",
-    "accepted_tokens_total": "Those guesses that were right",
+    "reused_rows_total": "Prompt tokens that came from the prefix cache",
+    "drafted_tokens_total": "Draft tokens that were checked",
+    "accepted_tokens_total": "Draft tokens that were right",
     "rank_weight_bytes": "The most weights that one rank of the language model holds",
     "padding_rows_total": "Rows of padding that the encoder has read beside them",
-    "running_sequences": "Sequences that hold a cache slot",
-    "waiting_sequences": "Sequences waiting for cache room",
-    "reserved_cache_tokens": "Cache room promised to the running sequences",
+    "running_sequences": "Sequences that hold blocks",
+    "waiting_sequences": "Sequences that wait for blocks or for a place in the batch",
+    "reserved_cache_tokens": "The tokens of the blocks that running sequences hold",
     "image_cache_hits_total": "Images that did not need encoding again",
     "image_cache_misses_total": "Images that were encoded",
     "page_batches_total": "Batches of pages' tiles or views",
     "image_cache_bytes": "What the image cache holds",
 }
+_SIZES = ("cache_blocks_total",)  # A gauge, despite its name.
 _SECONDS = [step * 10.0**power for power in range(-3, 2) for step in (1, 2, 5)] + [100.0]
 
 
@@ -72,7 +76,8 @@ class MetricsPublisher:
 
     def _metric(self, key: str, model: str) -> Any:
         (name, _, outcome), kinds = key.partition(":"), pb_utils.MetricFamily
-        kind = kinds.COUNTER if name.endswith("_total") else kinds.GAUGE
+        is_counter = name.endswith("_total") and name not in _SIZES
+        kind = kinds.COUNTER if is_counter else kinds.GAUGE
         if name not in self._families:
             self._families[name] = pb_utils.MetricFamily(
                 name=f"triptych_{name}",

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from triptych_backend.arrays import Tensors
 from triptych_backend.edge.bls import Caller
-from triptych_backend.edge.convert import make_error, make_response, read_request
+from triptych_backend.edge.convert import make_error, make_response, read_request, read_salt
 from triptych_backend.edge.ledger import Ledger
 from triptych_backend.edge.metrics import MetricsPublisher
 from triptych_backend.edge.process import exit_when_the_device_is_lost, take_gpus
@@ -22,8 +22,10 @@ from triptych_backend.stages.workers import as_request_error
 from triptych_contract import layout
 from triptych_contract.errors import RequestError
 from triptych_contract.manifest import read_manifest
+from triptych_contract.notices import log_as_notices
+from triptych_contract.render import config_type
 from triptych_contract.settings import OVERRIDES_VARIABLE, Settings, parse_settings
-from triptych_contract.tensors import CANCEL_TICKET
+from triptych_contract.tensors import CANCEL_TICKET, GENERATE_INPUTS, GENERATE_OUTPUTS
 
 
 class BatchStage(Protocol):
@@ -48,6 +50,7 @@ class _Model:
     role: str
 
     def initialize(self, args: dict[str, str]) -> None:
+        log_as_notices()
         name = json.loads(args["model_config"])["parameters"]["export"]["string_value"]
         repository = Path(args["model_repository"]).parent
         manifest = read_manifest(repository, name)
@@ -78,7 +81,8 @@ class _AnswersAtOnce(_Model):
 
     def execute(self, requests: list[Any]) -> list[Any]:
         try:
-            results = self.stage.run([read_request(request, self.inputs) for request in requests])
+            inputs = [read_request(one, self.inputs) | read_salt(one) for one in requests]
+            results = self.stage.run(inputs)
             return [
                 make_error(one)
                 if isinstance(one, RequestError)
@@ -131,6 +135,21 @@ class _AnswersLater(_Model):
 
 class LanguageModel(_AnswersLater):
     role = layout.LANGUAGE_MODEL
+
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        """Triton calls this before it loads the model. An older export gains the newer tensors."""
+        stored = config.as_dict()
+        known = {one["name"] for one in (*stored["input"], *stored["output"])}
+        for spec in (*GENERATE_INPUTS, *GENERATE_OUTPUTS):
+            entry = {"name": spec.name, "data_type": config_type(spec), "dims": list(spec.dims)}
+            if spec.name in known:
+                continue
+            if spec in GENERATE_INPUTS:
+                config.add_input({**entry, "optional": True})
+            else:
+                config.add_output(entry)
+        return config
 
     def build(self, context: Context) -> QueueStage:
         from triptych_backend.stages.language_model import LanguageModelStage

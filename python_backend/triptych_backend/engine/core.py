@@ -1,146 +1,223 @@
-"""The engine's step: plan, run, record."""
+"""The engine's step: plan, run, record.
+
+On a GPU the host is one step ahead. It launches a forward pass, on tokens that have not left the
+device, before it waits for the step before. So the GPU works while the host records one step and
+plans the next. Draws are launched only after that record, so penalties and bans see every token.
+"""
 
 import logging
-from collections.abc import Iterable
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from triptych_backend.engine.batch_builder import BatchBuilder
+from triptych_backend.engine.block_manager import BlockManager
+from triptych_backend.engine.chunks import Chunk, plan_chunks
 from triptych_backend.engine.drafts import least_chance
-from triptych_backend.engine.job import Job
-from triptych_backend.engine.prefixes import PrefixCache
-from triptych_backend.engine.scheduler import Entry, Scheduler
-from triptych_backend.runtime.protocol import BLOCK_ROWS, Decoder, DeviceLost, SegmentOutput
+from triptych_backend.engine.job import Job, NotFinite
+from triptych_backend.engine.scheduler import Scheduler
+from triptych_backend.engine.slot_block_manager import SlotBlockManager
+from triptych_backend.runtime.batch import PENDING
+from triptych_backend.runtime.cache_ops import BLOCK_SIZE
+from triptych_backend.runtime.protocol import ModelRunner
+from triptych_backend.runtime.sampling import SamplingBatch, StepOutput
 from triptych_contract.errors import Cancelled, InternalError, RequestError
 from triptych_contract.settings import Settings
 
 _log = logging.getLogger(__name__)
 _WAITING_POLLS_PER_STEP = 4
 
-JobEntry = Entry[Job[Any]]
+
+@dataclass
+class Counters:
+    steps: int = 0
+    # Summed over the steps. Wrong draft tokens are not among the computed ones.
+    sequences: int = 0
+    computed_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class _InFlight(NamedTuple):
+    chunks: list[Chunk[Job]]
+    wait: Callable[[], StepOutput]
 
 
 class Engine:
     """Not thread-safe: `EngineThread` owns it."""
 
-    def __init__(self, decoder: Decoder, settings: Settings, whole_prompts: bool = False) -> None:
-        self.decoder = decoder
-        self.scheduler: Scheduler[Job[Any]] = Scheduler(settings, whole_prompts)
-        self.num_steps = 0
-        self.num_rows = 0
-        self.num_sequences = 0
-        self.num_reused = self.num_drafted = self.num_accepted = 0
-        self._prefixes = PrefixCache(decoder)
-        wanted = decoder.traits.draft_tokens if settings.draft_tokens < 0 else settings.draft_tokens
-        self._most_guesses = min(wanted, settings.max_batch_tokens - 1)
+    def __init__(self, runner: ModelRunner, settings: Settings) -> None:
+        info = runner.info
+        self.runner = runner
+        self.counters = Counters()
+        manager = BlockManager if info.paged else SlotBlockManager
+        self.blocks = manager(info.num_blocks, info.max_cached_blocks, info.min_prefix_tokens)
+        self.scheduler: Scheduler[Job] = Scheduler(
+            self.blocks, settings.max_batch_sequences, self._still_wanted
+        )
+        self._settings = settings
+        self._builder = BatchBuilder(settings.max_batch_sequences)
+        wanted = info.default_draft_tokens if settings.draft_tokens < 0 else settings.draft_tokens
+        self._most_drafts = min(wanted, settings.max_batch_tokens - 1)
+        # Drafts are proposed from the last token, so the host must have seen it.
+        self._runs_ahead = info.runs_ahead and not self._most_drafts
+        self._in_flight: _InFlight | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.queue or self._in_flight)
 
-    def add(self, job: Job[Any]) -> None:
-        longest = len(job.prompt) + job.max_new_tokens
-        job.prefix_keys = self._prefixes.worth_keeping(job.prefix_keys)
-        self.scheduler.add(Entry(job, len(job.prompt), job.num_slots * longest, job.num_slots))
+    def add(self, job: Job) -> None:
+        self.scheduler.add(job, job.first_sequences)
 
     def step(self) -> None:
-        self._drop_cancelled(self._due_for_a_poll())
-        while admitted := self.scheduler.admit():
-            self._drop_cancelled([admitted])
-        if not (plan := self.scheduler.plan(self._reuse_prefixes())):
-            return
-        self.num_steps += 1
-        try:
-            if self._most_guesses:
-                least = least_chance(sum(plan.values()))
-                for entry in plan:
-                    entry.owner.guess(least, self._most_guesses)
-            shares = [
-                entry.owner.segments(entry.slots, entry.num_cached, entry.num_cached + count)
-                for entry, count in plan.items()
-            ]
-            outputs = self.decoder.run(list(chain.from_iterable(shares)))
-        except Exception as error:
-            _log.exception("a step failed")
-            failure = InternalError(f"the language model failed: {error}")
-            for entry in plan:
-                self._end(entry, error if isinstance(error, DeviceLost) else failure)
-            return
-        first = 0
-        for (entry, count), share in zip(plan.items(), shares, strict=True):
-            self._record(entry, count, outputs[first : (first := first + len(share))])
+        for job in self._due_for_a_poll():
+            self._still_wanted(job)
+        chunks = self._plan()
+        launched = self._update_cache() and bool(chunks) and self._forward(chunks)
+        self._record_in_flight()
+        if launched:
+            self._sample(chunks)
+        if not self._runs_ahead:
+            self._record_in_flight()
+        if not self.busy:
+            self._update_cache()  # The last sequences' memory is given back now.
 
     def fail_all(self, error: RequestError) -> None:
-        for entry in [*self.scheduler.running, *self.scheduler.waiting]:
-            self._end(entry, error)
+        in_flight, self._in_flight = self._in_flight, None
+        unrecorded = [chunk.sequence.request for chunk in in_flight.chunks] if in_flight else []
+        for job in [*self.scheduler.active, *self.scheduler.queue, *unrecorded]:
+            self._fail(job, error)
 
-    def _reuse_prefixes(self) -> set[JobEntry]:
-        """Gives those that should wait, because an older one is about to read their next block."""
-        held_back, being_read = set(), set()
-        for entry in [one for one in self.scheduler.running if one.num_prompt_left]:
-            keys, before = entry.owner.prefix_keys, entry.num_cached
-            try:
-                entry.num_cached = self._prefixes.restore(keys, entry.slots[0], before)
-            except Exception as error:
-                self._failed(entry, error)
-                continue
-            self.num_reused += entry.num_cached - before
-            for key in keys[entry.num_cached // BLOCK_ROWS :][:1]:
-                if key in being_read:
-                    held_back.add(entry)
-                being_read.add(key)
-        return held_back
+    def _plan(self) -> list[Chunk[Job]]:
+        self.scheduler.make_room()
+        chunks = plan_chunks(self.scheduler.running, self._settings)
+        if self._most_drafts:
+            least = least_chance(sum(chunk.end - chunk.start for chunk in chunks))
+            for chunk in chunks:
+                if chunk.is_last and chunk.end - chunk.start == 1:
+                    self._add_drafts(chunk, least)
+        return chunks
 
-    def _record(self, entry: JobEntry, count: int, outputs: list[SegmentOutput]) -> None:
-        job, in_prompt = entry.owner, entry.num_prompt_left
-        entry.num_cached += count
-        self.num_sequences += len(outputs)
-        self.num_rows += count * len(outputs)
-        for output in outputs:
-            if not output.finite:
-                self._end(entry, InternalError("the language model gave NaN or infinity"))
-                return
+    def _add_drafts(self, chunk: Chunk[Job], least: float) -> None:
+        """They take only blocks that are free."""
+        sequence = chunk.sequence
+        drafts = sequence.request.propose(sequence, least, self._most_drafts)
+        end = chunk.end + len(drafts)
+        if drafts and (end <= sequence.writable_end or self.blocks.extend(sequence, end)):
+            chunk.drafts = tuple(drafts)
+            chunk.num_logits += len(drafts)
+
+    def _update_cache(self) -> bool:
         try:
-            if in_prompt:
-                self._prefixes.keep(job.prefix_keys, entry.slots[0], entry.num_cached)
-            done = job.advance(entry.num_cached, outputs)
+            if ops := self.blocks.take_ops():
+                self.runner.update_cache(ops)
         except Exception as error:
-            self._failed(entry, error)
+            # Any sequence may have been waiting for one of those copies, and so may any prefix.
+            self.fail_all(_as_failure(error))
+            self.blocks.forget_prefixes()
+            return False
+        return True
+
+    def _forward(self, chunks: list[Chunk[Job]]) -> bool:
+        self.counters.steps += 1
+        try:
+            self.runner.forward(self._builder.build(chunks))
+        except Exception as error:
+            self._fail_step(chunks, error)
+            return False
+        if self._runs_ahead:
+            for chunk in chunks:
+                sequence = chunk.sequence
+                if chunk.is_last and sequence.runs_ahead and chunk.end < sequence.max_length:
+                    sequence.token_ids.append(PENDING)
+        return True
+
+    def _sample(self, chunks: list[Chunk[Job]]) -> None:
+        batch, num_logits, num_hidden = SamplingBatch(), 0, 0
+        try:
+            for chunk in chunks:
+                sequence = chunk.sequence
+                if chunk.num_hidden:
+                    chunk.first_hidden = num_hidden
+                    num_hidden += chunk.num_hidden
+                if chunk.num_logits and not sequence.finished:
+                    chunk.first_draw, chunk.first_logits = len(batch.rows), len(batch.kept_rows)
+                    sequence.request.ask(chunk, num_logits, batch)
+                    if sequence.token_ids[-1] == PENDING:
+                        batch.carried[chunk.first_draw] = sequence.index
+                num_logits += chunk.num_logits
+            self._in_flight = _InFlight(chunks, self.runner.sample(batch))
+        except Exception as error:
+            self._fail_step(chunks, error)
+
+    def _record_in_flight(self) -> None:
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight is None:
             return
-        if job.guesses:
-            entry.num_cached += job.num_accepted
-            self.num_rows += job.num_accepted
-            self.num_drafted += len(job.guesses)
-            self.num_accepted += job.num_accepted
-        if done:
-            self._end(entry)
+        try:
+            output = in_flight.wait()
+        except Exception as error:
+            self._fail_step(in_flight.chunks, error)
+            return
+        counters = self.counters
+        counters.sequences += len(in_flight.chunks)
+        for chunk, is_finite in zip(in_flight.chunks, output.finite, strict=True):
+            sequence = chunk.sequence
+            if sequence.finished or sequence.request.has_ended:
+                continue
+            counters.computed_tokens += chunk.end - chunk.start
+            try:
+                if not is_finite:
+                    raise NotFinite
+                if chunk.drafts:
+                    self._count_accepted(chunk, output)
+                if chunk.end // BLOCK_SIZE > sequence.num_published and sequence.is_running:
+                    self.blocks.publish(sequence, chunk.end)
+                sequence.request.record(chunk, output, self.scheduler)
+            except Exception as error:
+                self._fail(sequence.request, _as_failure(error))
 
-    def _failed(self, entry: JobEntry, error: Exception) -> None:
-        _log.exception("a request failed")
-        self._end(entry, error if isinstance(error, DeviceLost) else InternalError(repr(error)))
+    def _count_accepted(self, chunk: Chunk[Job], output: StepOutput) -> None:
+        drawn = output.tokens[chunk.first_draw : chunk.first_draw + len(chunk.drafts)]
+        # After a wrong one every draw is REJECTED, so those that match are the first.
+        num_accepted = sum(token == draft for token, draft in zip(drawn, chunk.drafts, strict=True))
+        chunk.sequence.num_computed += num_accepted
+        self.counters.computed_tokens += num_accepted
+        self.counters.accepted_tokens += num_accepted
+        self.counters.drafted_tokens += len(chunk.drafts)
 
-    def _due_for_a_poll(self) -> list[JobEntry]:
-        """Asking Triton is a round trip to its process, so running sequences take turns by halves.
+    def _due_for_a_poll(self) -> list[Job]:
+        """Asking Triton is a round trip to its process, so running requests take turns by halves.
 
-        Waiting ones hold no cache room. They are asked a few at a time, and again on admission.
+        Waiting ones hold no blocks. They are asked a few at a time, and again as they start.
         """
-        turn = self.num_steps % 2
-        due = [e for e in self.scheduler.running if e.slots[0] % 2 == turn]
-        if waiting := self.scheduler.waiting:
-            rounds = -(-len(waiting) // _WAITING_POLLS_PER_STEP)
-            due += islice(waiting, self.num_steps % rounds, None, rounds)
+        turn, queue = self.counters.steps, self.scheduler.queue
+        due = [job for job in self.scheduler.active if (job.arrival + turn) % 2]
+        if queue:
+            rounds = -(-len(queue) // _WAITING_POLLS_PER_STEP)
+            due += [job for job in queue[turn % rounds :: rounds] if not job.running]
         return due
 
-    def _drop_cancelled(self, entries: Iterable[JobEntry]) -> None:
-        for entry in entries:
-            if entry.owner.listener.cancelled():
-                self._end(entry, Cancelled("the request was cancelled"))
+    def _still_wanted(self, job: Job) -> bool:
+        if job.caller.cancelled():
+            self._fail(job, Cancelled("the request was cancelled"))
+        return not job.has_ended
 
-    def _end(self, entry: JobEntry, error: RequestError | None = None) -> None:
-        self.scheduler.remove(entry)
-        if error:
-            entry.owner.listener.fail(error)
-        for slot in entry.slots:
-            try:
-                self.decoder.release(slot)
-            except Exception:  # The other requests must still be ended; the next step reports it.
-                _log.exception("a cache slot could not be released")
+    def _fail_step(self, chunks: list[Chunk[Job]], error: Exception) -> None:
+        failure = _as_failure(error)
+        for chunk in chunks:
+            self._fail(chunk.sequence.request, failure)
+
+    def _fail(self, job: Job, error: RequestError) -> None:
+        self.scheduler.remove(job)
+        if not job.has_ended:
+            job.has_ended = True
+            job.caller.fail(error)
+
+
+def _as_failure(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    _log.error("a step failed", exc_info=error)
+    return InternalError(f"the language model failed: {error!r}")

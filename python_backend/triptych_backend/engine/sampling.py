@@ -1,8 +1,7 @@
 """A request's sampling state, and log-probabilities."""
 
-import math
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from triptych_backend.arrays import Floats
-from triptych_backend.runtime.protocol import GREEDY, Pick
+from triptych_backend.runtime.sampling import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -52,43 +51,54 @@ def score(logits: Floats, token_id: int, num_top: int) -> TokenScore:
     return TokenScore(token_id, float(logprobs[token_id]), top, logprobs[top].tolist())
 
 
-class Sampler:
-    """One request's sampler. Its random numbers are its own, so batching cannot change them."""
+class SamplingState:
+    """One sample's. Its random numbers are its own, so batching cannot change them."""
 
-    def __init__(self, options: Sampling, prompt_ids: Sequence[int]) -> None:
+    def __init__(self, options: Sampling, prompt_ids: Sequence[int], index: int = 0) -> None:
+        """Sample `index` of a request draws as a request with that much added to its seed would."""
         self._options = options
-        self._random = random.Random(options.seed) if options.temperature else None
+        seed = None if options.seed is None else (options.seed + index) % 2**64
+        self._random = random.Random(seed) if options.temperature else None
+        # Of the next positions. A position keeps its key however often a draft tries it.
+        self._keys: deque[int] = deque()
         # transformers' rule looks at the prompt and the output; OpenAI's two, at the output alone.
         self._repeated = set(prompt_ids) if options.repetition_penalty != 1 else None
         counted = options.frequency_penalty or options.presence_penalty
         self._counts: Counter[int] | None = Counter() if counted else None
-        self._plain = self._random is None and self._repeated is None and self._counts is None
+        self.is_greedy = self._random is None and self._repeated is None and self._counts is None
 
-    def next_pick(self, banned: Sequence[int] = ()) -> Pick:
-        if self._plain and not banned:
-            return GREEDY
+    def next_params(self, drafts: Sequence[int] = ()) -> SamplingParams:
+        """For the token that would follow these draft tokens."""
         options = self._options
-        lowered = {
-            token: count * options.frequency_penalty + options.presence_penalty
-            for token, count in (self._counts or {}).items()
-        }
-        return Pick(
-            options.temperature,
-            options.top_k,
-            options.top_p,
-            self._random.getrandbits(64) if self._random else 0,
-            options.repetition_penalty,
-            list(self._repeated or ()),
-            lowered | dict.fromkeys(banned, math.inf),
+        params = SamplingParams(
+            temperature=options.temperature,
+            top_k=options.top_k,
+            top_p=options.top_p,
+            repetition_penalty=options.repetition_penalty,
         )
+        if self._random:
+            while len(self._keys) <= len(drafts):
+                self._keys.append(self._random.getrandbits(64))
+            params.key = self._keys[len(drafts)]
+        if self._repeated is not None:
+            params.repeated = list(self._repeated.union(drafts) if drafts else self._repeated)
+        if self._counts is not None:
+            counts = self._counts + Counter(drafts) if drafts else self._counts
+            params.lowered = {
+                token: count * options.frequency_penalty + options.presence_penalty
+                for token, count in counts.items()
+            }
+        return params
 
-    def fork(self) -> "Sampler":
+    def fork(self) -> "SamplingState":
         """For a search, which draws nothing."""
         other = copy(self)
         other._repeated, other._counts = copy(self._repeated), copy(self._counts)
         return other
 
     def record(self, token: int) -> None:
+        if self._keys:
+            self._keys.popleft()
         if self._repeated is not None:
             self._repeated.add(token)
         if self._counts is not None:

@@ -1,99 +1,319 @@
-"""Who runs in the next step. Counts tokens and cache room, and touches no tensor.
+"""Which sequences hold the cache. It counts tokens and blocks, and touches no tensor.
 
-Every admitted sequence is some rows behind: the rest of its prompt, or the one token it sampled
-last. A step closes part of each gap. Room for a sequence's longest outcome is reserved when it is
-admitted, so it can always finish and nothing is ever preempted.
+A sequence is admitted with blocks for the tokens that it has, and takes more as it grows. When none
+are left, the youngest is preempted: it loses its blocks, waits, and is computed again. So the
+oldest request always gets to its end, and nobody starves.
+
+Requests start in the order of their arrival, and take turns in two ways. One that runs several
+sequences gives some up to one that runs none. And while the first in the queue waits for older
+requests to end, a later one may pass it, if the whole of its answer fits in what is free.
 """
 
 import heapq
-from collections import deque
-from collections.abc import Container
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from bisect import insort
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
 
-from triptych_contract.settings import Settings
+from triptych_backend.engine.block_manager import BlockManager
+from triptych_backend.engine.sequence import NOT_RUNNING, Request, Sequence
+from triptych_backend.runtime.cache_ops import BLOCK_SIZE, blocks_for
 
-Owner = TypeVar("Owner")
+# How many requests behind one that has no room are looked at in a step.
+_LOOK_AHEAD = 16
+# A new sequence leaves so many blocks free for each running one to grow into, up to a share of the
+# cache. Without that, a quarter of all tokens are computed twice when the cache is short.
+_HEADROOM_BLOCKS = 8
+_MOST_HEADROOM = 0.2
 
-
-@dataclass(eq=False)
-class Entry(Generic[Owner]):
-    """A beam search is one entry with a slot for each beam, which all advance together."""
-
-    owner: Owner
-    num_prompt: int
-    num_reserved: int
-    num_slots: int = 1
-    num_cached: int = 0
-    slots: list[int] = field(default_factory=list)
-
-    @property
-    def num_prompt_left(self) -> int:
-        return max(0, self.num_prompt - self.num_cached)
+OwnRequest = TypeVar("OwnRequest", bound=Request)
+AnySequence = Sequence[Any]
 
 
-class Scheduler(Generic[Owner]):
-    def __init__(self, settings: Settings, whole_prompts: bool = False) -> None:
-        """`whole_prompts` is for an encoder, which cannot read one in chunks."""
-        self.settings = settings
-        self._whole_prompts = whole_prompts
-        self.waiting: deque[Entry[Owner]] = deque()
-        self.running: list[Entry[Owner]] = []
-        self.num_reserved = 0
-        # Lowest first, which keeps the live slots close together.
-        self._free_slots = list(range(settings.max_batch_sequences))
+class Scheduler(Generic[OwnRequest]):
+    def __init__(
+        self,
+        blocks: BlockManager,
+        max_sequences: int,
+        still_wanted: Callable[[OwnRequest], bool] = lambda _: True,
+    ) -> None:
+        """`still_wanted` is asked just before a request starts, and removes one that is not."""
+        self.blocks = blocks
+        self.running: dict[Sequence[OwnRequest], None] = {}
+        # The requests that have running sequences, and by arrival those that have waiting ones.
+        self.active: dict[OwnRequest, None] = {}
+        self.queue: list[OwnRequest] = []
+        self.num_preemptions = self.num_reused = 0
+        self._max_sequences = max_sequences
+        self._still_wanted = still_wanted
+        # Lowest first, which keeps a slot runtime's live slots close together.
+        self._free_indices = list(range(max_sequences))
+        # The running sequences, and the places that are kept for the other beams of a search.
+        self._num_claimed = 0
+        self._num_arrivals = self._round = 0
+        self._being_computed: set[bytes] | None = None
 
-    def add(self, entry: Entry[Owner]) -> None:
-        if entry.num_reserved > self.settings.cache_tokens:
-            raise ValueError(f"{entry.num_reserved} tokens can never fit in the cache")
-        if entry.num_slots > self.settings.max_batch_sequences:
-            raise ValueError(f"{entry.num_slots} sequences can never fit in a step")
-        self.waiting.append(entry)
+    def add(self, request: OwnRequest, sequences: list[Sequence[OwnRequest]]) -> None:
+        longest = max(one.max_length for one in sequences)
+        if blocks_for(longest) > self.blocks.num_blocks:
+            raise ValueError(f"{longest} tokens can never fit in the cache")
+        self._num_arrivals += 1
+        request.arrival = self._num_arrivals
+        # A wide search is sure of half the batch. With less than its width, its beams take turns.
+        request.min_sequences = min(request.width, -(-self._max_sequences // 2))
+        for sequence in sequences:
+            self._enqueue(sequence)
 
-    def admit(self) -> Entry[Owner] | None:
-        """Start the longest-waiting sequence if it has room. None overtakes it, so none starves."""
-        if not self.waiting or len(self._free_slots) < self.waiting[0].num_slots:
-            return None
-        if self.num_reserved + self.waiting[0].num_reserved > self.settings.cache_tokens:
-            return None
-        entry = self.waiting.popleft()
-        entry.slots = [heapq.heappop(self._free_slots) for _ in range(entry.num_slots)]
-        self.num_reserved += entry.num_reserved
-        self.running.append(entry)
-        return entry
+    def fork(self, parent: AnySequence, child: AnySequence) -> None:
+        """The child becomes a copy of its parent, and must be given a further token at once.
 
-    def plan(self, held_back: Container[Entry[Owner]] = ()) -> dict[Entry[Owner], int]:
-        """How many rows each sequence gets in the next step."""
-        rows = {entry: 1 for entry in self.running if not entry.num_prompt_left}
-        prompts = [
-            entry for entry in self.running if entry.num_prompt_left and entry not in held_back
-        ]
-        if not prompts:
-            return rows
-        budget = self.settings.max_batch_tokens
-        if rows:
-            budget = min(budget, self.settings.max_mixed_prefill_tokens)
-        if self._whole_prompts:
-            for entry in prompts:
-                if entry is prompts[0] or entry.num_prompt <= budget:
-                    rows[entry] = entry.num_prompt
-                    budget -= entry.num_prompt
-            return rows
-        # The oldest prompt is sure of half. The rest goes to those that are closest to done.
-        oldest = prompts[0]
-        rows[oldest] = min(oldest.num_prompt_left, (budget + 1) // 2)
-        budget -= rows[oldest]
-        for entry in sorted(prompts, key=lambda one: one.num_prompt_left):
-            if more := min(budget, entry.num_prompt_left - rows.get(entry, 0)):
-                rows[entry] = rows.get(entry, 0) + more
-                budget -= more
-        return rows
+        It may be a running sequence that is no longer wanted. Where there is no room for it, or
+        the parent has been preempted, it waits, and then finds what it can in the prefix cache.
+        """
+        child.token_ids, child.block_hashes = list(parent.token_ids), list(parent.block_hashes)
+        child.num_reused = parent.num_reused
+        has_place = child.is_running or self._may_grow(child.request)
+        if parent.is_running and has_place and self.blocks.can_fork(parent, child):
+            if not child.is_running:
+                self._place(child)
+            self.blocks.fork(parent, child)
+        else:
+            self._displace(child)
+            self._enqueue(child)
 
-    def remove(self, entry: Entry[Owner]) -> None:
-        if not entry.slots:
-            self.waiting.remove(entry)
+    def resume(self, sequence: AnySequence) -> None:
+        """For one that had nothing left to compute, and has been given a further token."""
+        if not sequence.is_running:
+            self._enqueue(sequence)
+
+    def finish(self, sequence: AnySequence) -> None:
+        sequence.finished = True
+        request = sequence.request
+        if sequence.is_running:
+            self._displace(sequence)
+        elif sequence in request.waiting:
+            self._dequeue(sequence)
+
+    def remove(self, request: OwnRequest) -> None:
+        for sequence in [*request.waiting, *request.running]:
+            self.finish(sequence)
+
+    def make_room(self) -> None:
+        """Before each step. Afterwards every running sequence has blocks for all its tokens."""
+        self._round += 1
+        self._grow()
+        if self.queue:
+            self._being_computed = None
+            for search in [one for one in self.queue if one.width > 1 and one.running]:
+                self._turn_beams(search)
+            if self._start_requests():
+                self._add_sequences()
+
+    def _grow(self) -> None:
+        short = [one for one in self.running if len(one.token_ids) > one.writable_end]
+        for sequence in sorted(short, key=attrgetter("request.arrival")):
+            while sequence.is_running and not self.blocks.extend(sequence, len(sequence.token_ids)):
+                youngest = max(self.active, key=attrgetter("arrival"))
+                self._preempt(_least_needed_first(youngest)[0])
+
+    def _turn_beams(self, search: OwnRequest) -> None:
+        """Beams that have done their part of a round make way for those that have not."""
+        idle = [one for one in search.running if not one.num_uncomputed]
+        while search.waiting and search.waiting[0].preempted_at != self._round:
+            sequence = search.waiting[0]
+            prefix, _ = self.blocks.find_prefix(sequence)
+            if self._fits(sequence, prefix, headroom=0):
+                self._admit(sequence, prefix)
+            elif idle:
+                self._preempt(idle.pop())
+            else:
+                return
+
+    def _start_requests(self) -> bool:
+        """Those that run nothing. False if one of them had no room."""
+        donors = [one for one in self.active if len(one.running) > one.min_sequences]
+        num_without_room = 0
+        for request in list(self.queue):
+            if request.running or self._start(request, donors, is_passing=num_without_room > 0):
+                continue
+            num_without_room += 1
+            if num_without_room == 1 and self._only_younger_in_the_way(request):
+                break  # If more could pass it, it might never start.
+            if num_without_room > _LOOK_AHEAD:
+                break
+        return not num_without_room
+
+    def _start(self, request: OwnRequest, donors: list[OwnRequest], is_passing: bool) -> bool:
+        """False if it has no room. It may also be left waiting for its prefix, or removed."""
+        sequence = request.waiting[0]
+        if sequence.preempted_at == self._round:
+            return False  # A step that has not been recorded yet may still concern it.
+        if request.width > 1:  # Two searches would only slow each other.
+            if _is_wide(request) and any(map(_is_wide, self.active)):
+                return False
+            donors = [one for one in donors if one.width == 1]
+        num_spare = sum(max(0, len(one.running) - one.min_sequences) for one in donors)
+        if self._num_claimed - num_spare + request.min_sequences > self._max_sequences:
+            return False
+        prefix, next_hash = self.blocks.find_prefix(sequence)
+        if self._is_being_computed(next_hash):
+            return True
+        headroom = self._headroom(sequence)
+        if is_passing:
+            headroom = max(headroom, _growth(sequence) * request.width)
+        shortfall = self.blocks.num_needed(sequence, prefix) + headroom - self.blocks.num_free
+        if shortfall > 0 and shortfall > self.blocks.num_freed_by(_spare(donors), keeping=prefix):
+            return False
+        if not self._still_wanted(request):
+            return True
+        while not self._fits(sequence, prefix, headroom):
+            donor = max(donors, key=lambda one: len(one.running) - one.min_sequences, default=None)
+            if donor is None or len(donor.running) <= donor.min_sequences:
+                return False
+            self._preempt(_least_needed_first(donor)[0])
+            prefix, _ = self.blocks.find_prefix(sequence)
+        self._admit(sequence, prefix)
+        return True
+
+    def _add_sequences(self) -> None:
+        """What room is left goes to the requests that run the fewest."""
+        wanting = [one for one in self.queue if one.running]
+        while wanting and self._free_indices:
+            request = min(wanting, key=lambda one: len(one.running))
+            sequence = request.waiting[0]
+            if sequence.preempted_at != self._round:
+                prefix, next_hash = self.blocks.find_prefix(sequence)
+                fits = self._fits(sequence, prefix, self._headroom(sequence))
+                if fits and not self._is_being_computed(next_hash):
+                    self._admit(sequence, prefix)
+            if not (sequence.is_running and request.waiting):
+                wanting.remove(request)
+
+    def _only_younger_in_the_way(self, request: OwnRequest) -> bool:
+        """Blocks that are shared count several times, which errs on the waiting one's side."""
+        younger = [one for one in self.active if one.arrival > request.arrival]
+        older = (one for one in self.active if one.arrival < request.arrival)
+        if _is_wide(request) and any(map(_is_wide, older)):
+            return False
+        num_claimed = self._num_claimed - sum(map(self._claim, younger))
+        held = sum(len(sequence.blocks) for one in younger for sequence in one.running)
+        sequence = request.waiting[0]
+        num_needed = blocks_for(len(sequence.token_ids)) + self._headroom(sequence)
+        return (
+            num_claimed + request.min_sequences <= self._max_sequences
+            and num_needed <= self.blocks.num_free + held
+        )
+
+    def _headroom(self, sequence: AnySequence) -> int:
+        """Blocks that must stay free. One that is nearly done is gone before the rest need them."""
+        if _growth(sequence) <= 1:
+            return _growth(sequence) if self.running else 0
+        most = int(_MOST_HEADROOM * self.blocks.num_blocks)
+        return min(most, _HEADROOM_BLOCKS * len(self.running))
+
+    def _fits(self, sequence: AnySequence, prefix: list[int], headroom: int) -> bool:
+        num_needed = self.blocks.num_needed(sequence, prefix) + headroom
+        return self._has_place(sequence.request) and num_needed <= self.blocks.num_free
+
+    def _has_place(self, request: Request) -> bool:
+        claim = max(len(request.running) + 1, request.min_sequences)
+        return self._num_claimed - self._claim(request) + claim <= self._max_sequences
+
+    def _may_grow(self, request: Request) -> bool:
+        """Past its own share, a request takes no place that an older one is waiting for."""
+        within_share = len(request.running) < request.min_sequences
+        is_oldest = not self.queue or self.queue[0].arrival >= request.arrival
+        return self._has_place(request) and (within_share or is_oldest)
+
+    def _claim(self, request: Request) -> int:
+        return max(len(request.running), request.min_sequences) if request.running else 0
+
+    def _is_being_computed(self, block_hash: bytes | None) -> bool:
+        """Prompts that come together wait for one of them to compute what they share."""
+        if block_hash is None:
+            return False
+        if self._being_computed is None:
+            self._being_computed = {
+                one.block_hashes[one.num_published]
+                for one in self.running
+                if one.num_published < len(one.block_hashes)
+            }
+        return block_hash in self._being_computed
+
+    def _admit(self, sequence: AnySequence, prefix: list[int]) -> None:
+        self._dequeue(sequence)
+        self._place(sequence)
+        self.blocks.allocate(sequence, prefix)
+        if sequence.num_reused is None:
+            sequence.num_reused = len(prefix) * BLOCK_SIZE
+            self.num_reused += sequence.num_reused
+        if self._being_computed is not None:
+            self._being_computed.update(sequence.block_hashes[len(prefix) :][:1])
+
+    def _preempt(self, sequence: AnySequence) -> None:
+        """One that has nothing left to compute does not wait. Its request may `resume` it."""
+        has_work = sequence.num_uncomputed > 0
+        self._displace(sequence)
+        self.num_preemptions += 1
+        sequence.preempted_at = self._round
+        if has_work:
+            self._enqueue(sequence, first=sequence.request.width == 1)
+
+    def _place(self, sequence: AnySequence) -> None:
+        request = sequence.request
+        self._num_claimed -= self._claim(request)
+        sequence.index = heapq.heappop(self._free_indices)
+        self.running[sequence] = request.running[sequence] = self.active[request] = None
+        self._num_claimed += self._claim(request)
+
+    def _displace(self, sequence: AnySequence) -> None:
+        if not sequence.is_running:
             return
-        self.running.remove(entry)
-        for slot in entry.slots:
-            heapq.heappush(self._free_slots, slot)
-        self.num_reserved -= entry.num_reserved
+        request = sequence.request
+        self.blocks.release(sequence)
+        self._num_claimed -= self._claim(request)
+        heapq.heappush(self._free_indices, sequence.index)
+        sequence.index = NOT_RUNNING
+        del self.running[sequence], request.running[sequence]
+        self._num_claimed += self._claim(request)
+        self._being_computed = None
+        if not request.running:
+            del self.active[request]
+
+    def _enqueue(self, sequence: AnySequence, first: bool = False) -> None:
+        request = sequence.request
+        if not request.waiting:
+            insort(self.queue, request, key=attrgetter("arrival"))
+        if first:
+            request.waiting.appendleft(sequence)
+        else:
+            request.waiting.append(sequence)
+
+    def _dequeue(self, sequence: AnySequence) -> None:
+        request = sequence.request
+        request.waiting.remove(sequence)
+        if not request.waiting:
+            self.queue.remove(request)
+
+
+def _growth(sequence: AnySequence) -> int:
+    """How many more blocks it could come to need."""
+    return blocks_for(sequence.max_length) - blocks_for(len(sequence.token_ids))
+
+
+def _least_needed_first(request: Request) -> list[AnySequence]:
+    """Its running sequences: the beams that have done their part, and then youngest first."""
+    youngest_first = list(reversed(request.running))
+    if request.width == 1:
+        return youngest_first
+    return sorted(youngest_first, key=lambda one: one.num_uncomputed > 0)
+
+
+def _spare(donors: Iterable[Request]) -> list[AnySequence]:
+    """The sequences that these run beyond their shares."""
+    return [one for donor in donors for one in _least_needed_first(donor)[: -donor.min_sequences]]
+
+
+def _is_wide(request: Request) -> bool:
+    """A search that wants more than half the batch. Only one runs at a time."""
+    return request.width > request.min_sequences

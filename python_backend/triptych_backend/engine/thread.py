@@ -2,9 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Sequence
 from queue import SimpleQueue
-from typing import Any
 
 from triptych_backend.engine.core import Engine
 from triptych_backend.engine.job import Job
@@ -16,12 +14,12 @@ _log = logging.getLogger(__name__)
 class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._inbox: SimpleQueue[Sequence[Job[Any]] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, jobs: Sequence[Job[Any]]) -> None:
-        self._inbox.put(jobs)
+    def submit(self, job: Job) -> None:
+        self._inbox.put(job)
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -31,14 +29,14 @@ class EngineThread:
         engine = self._engine
         while True:
             while not (engine.busy and self._inbox.empty()):
-                if (jobs := self._inbox.get()) is None:
+                job = self._inbox.get()
+                if job is None:
                     engine.fail_all(Overloaded("the server is stopping"))
                     return
-                for job in jobs:
-                    try:
-                        engine.add(job)
-                    except ValueError as error:
-                        job.listener.fail(InternalError(str(error)))
+                try:
+                    engine.add(job)
+                except ValueError as error:
+                    job.caller.fail(InternalError(str(error)))
             try:
                 engine.step()
             except Exception as error:  # If this thread died, every later request would hang.

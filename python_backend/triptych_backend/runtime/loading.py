@@ -1,81 +1,72 @@
-"""Opening an export's graphs in the runtime that its manifest names.
+"""Opening each of an export's graphs in its runtime."""
 
-The device runtimes are imported only when they are used, since they bring torch.
-"""
+from collections.abc import Callable, Sequence
 
-from collections.abc import Sequence
-from pathlib import Path
-
-from triptych_backend.runtime.onnx_decoder import OnnxDecoder
-from triptych_backend.runtime.onnx_encoder import OnnxEncoder
-from triptych_backend.runtime.onnx_graph import OnnxGraph, OnnxGridGraph
-from triptych_backend.runtime.onnx_source import OnnxSourceDecoder
-from triptych_backend.runtime.protocol import Decoder, Encoder, Graph, GridGraph
+from triptych_backend.runtime.onnx.runtime import OnnxRuntime
+from triptych_backend.runtime.protocol import (
+    Encoder,
+    Export,
+    Graph,
+    GridGraph,
+    ModelRunner,
+    Runtime,
+)
 from triptych_contract import layout
-from triptych_contract.errors import TriptychError, quote
-from triptych_contract.manifest import RUNTIMES, Manifest
 from triptych_contract.placement import check_ranks
-from triptych_contract.settings import Settings
+from triptych_contract.runtimes import ONNX_RUNTIME, TENSORRT, TORCH, RuntimeSpec
 
 
-def load_decoder(repository: Path, manifest: Manifest, settings: Settings) -> Decoder:
-    check_ranks(manifest, settings)
-    if settings.ranks > 1:
-        from triptych_backend.runtime.device.parallel.decoder import ParallelDecoder
+# These two are imported only when they are used, since they bring torch.
+def _torch() -> Runtime:
+    from triptych_backend.runtime.torch.runtime import TorchRuntime
 
-        return ParallelDecoder(repository, manifest, settings)
-    if _on_device(manifest, "language_model"):
-        from triptych_backend.runtime.device import loading
-
-        return loading.load_decoder(repository, manifest, settings)
-    path = layout.graph_path(repository, manifest.name, "language_model")
-    if manifest.language.reads_source:
-        encoder = load_grid_graph(repository, manifest, "source_encoder", settings)
-        return OnnxSourceDecoder(path, encoder, manifest.language, settings)
-    return OnnxDecoder(path, manifest.language, settings)
+    return TorchRuntime()
 
 
-def load_grid_graph(
-    repository: Path, manifest: Manifest, graph: str, settings: Settings
-) -> GridGraph:
-    if _on_device(manifest, graph):
-        from triptych_backend.runtime.device import loading
+def _tensorrt() -> Runtime:
+    from triptych_backend.runtime.tensorrt.runtime import TensorRtRuntime
 
-        return loading.load_grid_graph(repository, manifest, graph, settings)
-    return OnnxGridGraph(layout.graph_path(repository, manifest.name, graph), settings.threads)
+    return TensorRtRuntime()
 
 
-def load_stage_graphs(repository: Path, manifest: Manifest, role: str, settings: Settings) -> Graph:
-    spec, graphs = layout.stages(manifest)[role].inputs[0], layout.graphs_in(manifest, role)
-    return load_chain(repository, manifest, graphs, spec.dims[1:], settings)
+_RUNTIMES: dict[RuntimeSpec, Callable[[], Runtime]] = {
+    ONNX_RUNTIME: OnnxRuntime,
+    TORCH: _torch,
+    TENSORRT: _tensorrt,
+}
 
 
-def load_chain(
-    repository: Path,
-    manifest: Manifest,
-    graphs: Sequence[str],
-    item_shape: Sequence[int],
-    settings: Settings,
-) -> Graph:
-    if _on_device(manifest, graphs[0]):
-        from triptych_backend.runtime.device import loading
+class Loader:
+    """A `stand_in` takes the place of the runtime that has the same spec."""
 
-        return loading.load_chain(repository, manifest, graphs, item_shape, settings)
-    paths = [layout.graph_path(repository, manifest.name, graph) for graph in graphs]
-    return OnnxGraph(paths, settings.threads)
+    def __init__(self, export: Export, stand_in: Runtime | None = None) -> None:
+        self.export = export
+        self._stand_in = stand_in
 
+    def runner(self) -> ModelRunner:
+        check_ranks(self.export.manifest, self.export.settings)
+        if self.export.settings.ranks > 1:
+            from triptych_backend.runtime.distributed.runner import ParallelRunner
 
-def load_encoder(repository: Path, manifest: Manifest, settings: Settings) -> Encoder:
-    if _on_device(manifest, "encoder"):
-        from triptych_backend.runtime.device import loading
+            return ParallelRunner(self.export)
+        return self._runtime_of("language_model").load_runner(self.export)
 
-        return loading.load_encoder(repository, manifest, settings)
-    return OnnxEncoder(layout.graph_path(repository, manifest.name, "encoder"), settings.threads)
+    def stage_graphs(self, role: str) -> Graph:
+        manifest = self.export.manifest
+        spec = layout.stages(manifest)[role].inputs[0]
+        return self.chain(layout.graphs_in(manifest, role), spec.dims[1:])
 
+    def chain(self, graphs: Sequence[str], item_shape: Sequence[int]) -> Graph:
+        return self._runtime_of(graphs[0]).load_chain(self.export, graphs, item_shape)
 
-def _on_device(manifest: Manifest, graph: str) -> bool:
-    if manifest.runtime not in RUNTIMES:
-        raise TriptychError(
-            f"{manifest.name} needs the runtime {quote(manifest.runtime)}; upgrade Triptych"
-        )
-    return layout.runtime_of(manifest, graph) != "onnxruntime"
+    def grid_graph(self, graph: str) -> GridGraph:
+        return self._runtime_of(graph).load_grid_graph(self.export, graph)
+
+    def encoder(self) -> Encoder:
+        return self._runtime_of("encoder").load_encoder(self.export)
+
+    def _runtime_of(self, graph: str) -> Runtime:
+        spec = layout.runtime_of(self.export.manifest, graph)
+        if self._stand_in and self._stand_in.spec == spec:
+            return self._stand_in
+        return _RUNTIMES[spec]()

@@ -1,17 +1,23 @@
 """What the engine and the stages need from a runtime."""
 
 import threading
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
 
 from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.runtime.batch import ForwardBatch
+from triptych_backend.runtime.cache_ops import CacheOp
+from triptych_backend.runtime.sampling import SamplingBatch, StepOutput
+from triptych_contract import layout
 from triptych_contract.errors import InternalError
-
-BLOCK_ROWS = 16  # Of a kept prefix.
+from triptych_contract.manifest import Manifest
+from triptych_contract.runtimes import RuntimeSpec
+from triptych_contract.settings import Settings
 
 device_lost = threading.Event()
 
@@ -24,96 +30,35 @@ class DeviceLost(InternalError):
         device_lost.set()
 
 
-@dataclass(frozen=True)
-class Pick:
-    """How to choose one token. The runtime does it, so that logits can stay on its device.
+@dataclass(frozen=True, kw_only=True)
+class RunnerInfo:
+    """What the engine must know of a language model that has been loaded."""
 
-    In order: the logits of `repeated` are worsened by the factor `repetition_penalty`, `lowered` is
-    subtracted, and a token is drawn. `key` is the 64 random bits that the draw depends on.
-    """
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    key: int = 0
-    repetition_penalty: float = 1.0
-    repeated: Sequence[int] = ()
-    lowered: Mapping[int, float] = field(default_factory=dict)
-
-
-GREEDY = Pick()
-
-
-@dataclass(slots=True)
-class Segment:
-    """The next rows of one sequence, whose first `start` rows are cached in `slot`.
-
-    The rows are `ids`, with `image_rows` [n, width] put in after the first `image_at`. The rest
-    says what to give back: the logits of the last `num_logits` rows, every row's hidden state, and
-    the token after the last row.
-
-    `continues` promises that the slot's next segment, if it has one, is that token alone.
-
-    A segment may start before the end of the slot's last one, whose later rows are then forgotten.
-
-    With `fork`, (another slot, a row), the cached rows from that one on are first copied from the
-    other slot, which must not itself be forked into in this step.
-
-    For an encoder and decoder, the segment that starts at 0 is the whole source, and has no logits.
-    """
-
-    slot: int
-    start: int
-    ids: Sequence[int]
-    image_rows: Floats | None = None
-    num_logits: int = 0
-    keep_hidden: bool = False
-    pick: Pick | None = None
-    continues: bool = False
-    fork: tuple[int, int] | None = None
-    image_at: int = 0
-
-    def __len__(self) -> int:
-        return len(self.ids) if self.image_rows is None else len(self.image_rows) + len(self.ids)
-
-
-@dataclass(slots=True)
-class SegmentOutput:
-    """hidden [rows, width], logits [num_logits, vocab]. None where it was not asked for."""
-
-    finite: bool
-    token: int | None = None
-    hidden: Floats | None = None
-    logits: Floats | None = None
-
-
-@dataclass(frozen=True)
-class Traits:
-    """A decoder has room to keep `num_blocks` of prefixes, which pays from `least_reused` rows on.
-
-    `draft_tokens` is how many to guess ahead by default. `weight_bytes` is a rank's, if known.
-    """
-
+    device: str
     num_blocks: int
-    least_reused: int = 0
-    draft_tokens: int = 0
+    # Whether sequences can share a block. Otherwise each has a slot, and gets a copy.
+    paged: bool
+    # How many blocks may be kept for their prefix alone, and the shortest prefix that pays.
+    max_cached_blocks: int
+    min_prefix_tokens: int = 0
+    # Whether a step may be launched before the host has seen the tokens of the one before.
+    runs_ahead: bool = False
+    default_draft_tokens: int = 0
+    # A rank's. 0 where it is not known.
     weight_bytes: int = 0
 
 
-class Decoder(Protocol):
-    traits: Traits
+class ModelRunner(Protocol):
+    """A step is `update_cache`, `forward` and `sample`. None of them waits for a GPU."""
 
-    def run(self, segments: Sequence[Segment]) -> list[SegmentOutput]:
-        """Advance these sequences, each in a slot of its own. Outputs keep their order."""
+    info: RunnerInfo
 
-    def release(self, slot: int) -> None:
-        """The slot's sequence has ended."""
+    def update_cache(self, ops: Sequence[CacheOp]) -> None: ...
 
-    def keep(self, slot: int, start: int, blocks: Sequence[int]) -> None:
-        """Copy the slot's cached rows, from `start` on, into these blocks."""
+    def forward(self, batch: ForwardBatch) -> None: ...
 
-    def restore(self, slot: int, start: int, blocks: Sequence[int]) -> None:
-        """The reverse: as if the slot had read those rows itself."""
+    def sample(self, batch: SamplingBatch) -> Callable[[], StepOutput]:
+        """Draw from the last forward pass. The call that it returns waits for the results."""
 
 
 class Graph(Protocol):
@@ -146,3 +91,36 @@ class Encoder(Protocol):
 
         `alone` says that no other lane has work.
         """
+
+
+@dataclass(frozen=True)
+class Export:
+    """An export where it lies, and the settings that it is to run with."""
+
+    repository: Path
+    manifest: Manifest
+    settings: Settings
+
+    @property
+    def context_tokens(self) -> int:
+        """The longest sequence that may be generated."""
+        most = self.manifest.language.context_tokens
+        return min(most, self.settings.context_tokens or most)
+
+    def path(self, graph: str, suffix: str = ".onnx") -> Path:
+        return layout.graph_path(self.repository, self.manifest.name, graph, suffix)
+
+
+class Runtime(Protocol):
+    """Loads graphs. `spec` says what it can do."""
+
+    spec: RuntimeSpec
+
+    def load_runner(self, export: Export) -> ModelRunner: ...
+
+    def load_chain(self, export: Export, graphs: Sequence[str], item_shape: Sequence[int]) -> Graph:
+        """Graphs of one input and one output, to be run in a row."""
+
+    def load_grid_graph(self, export: Export, graph: str) -> GridGraph: ...
+
+    def load_encoder(self, export: Export) -> Encoder: ...

@@ -8,6 +8,7 @@ from typing import Protocol
 from tokenizers import Tokenizer
 
 from triptych_backend.arrays import Tensors
+from triptych_backend.runtime.protocol import Export
 from triptych_contract import layout
 from triptych_contract.errors import RequestError
 from triptych_contract.manifest import Manifest
@@ -22,6 +23,10 @@ class Context:
     manifest: Manifest
     settings: Settings
     call: Callable[[str, Tensors], Tensors]
+
+    @property
+    def export(self) -> Export:
+        return Export(self.repository, self.manifest, self.settings)
 
     def load_tokenizer(self) -> Tokenizer:
         return Tokenizer.from_file(str(layout.tokenizer_path(self.repository, self.manifest)))

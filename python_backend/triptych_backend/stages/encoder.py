@@ -1,11 +1,13 @@
 """`NAME_encode` for an encoder: tokenizer, network and pooler in one process."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.engine.encoding import EncodeJob, EncoderEngine, Tokens, padded
 from triptych_backend.pooling.heads import Heads
-from triptych_backend.runtime.loading import load_encoder
+from triptych_backend.runtime.loading import Loader
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.encode_options import read_task
 from triptych_backend.stages.encode_request import EncodeReader, EncodeRequest
@@ -27,12 +29,12 @@ class _Answer(Outbox[list[Floats]]):
         self._request = request
         self._heads = heads
 
-    def render(self, results: list[list[Floats]]) -> tuple[Tensors, bool]:
+    def render(self, results: list[list[Floats]]) -> Iterator[tuple[Tensors, bool]]:
         (pooled,), request = results, self._request
         firsts = len(request.sides[0].items)
         sides = [rows for rows in (pooled[:firsts], pooled[firsts:]) if rows]
         finish = request.options.finish
-        return request.answer([self._heads(np.concatenate(rows), finish) for rows in sides]), True
+        yield request.answer([self._heads(np.concatenate(rows), finish) for rows in sides]), True
 
 
 class EncoderStage:
@@ -43,7 +45,7 @@ class EncoderStage:
         self._counted_id = manifest.encoder.counted_id
         self._reader = EncodeReader(context)
         self._heads = Heads.load(context.repository, manifest)
-        encoder = load_encoder(context.repository, manifest, settings)
+        encoder = Loader(context.export).encoder()
         (item,) = self._reader.prompts.texts("a sample", ["Warm before ready."], 8, "right", "")
         encoder(padded([Tokens(item.ids)], manifest.encoder), ["hidden"])
         self._engine = EncoderEngine(encoder, manifest, settings)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from triptych_backend.engine.generation import GenerationOptions
+from triptych_backend.engine.continuation import GenerationOptions
 from triptych_backend.engine.repeats import NoRepeat
 from triptych_backend.engine.sampling import Sampling
 from triptych_backend.stages.inputs import Inputs
@@ -10,10 +10,13 @@ from triptych_backend.stages.items import Item, Picture
 from triptych_backend.stages.prompts import Prompts, read_truncate
 from triptych_contract.errors import InvalidRequest
 from triptych_contract.manifest import LanguageSpec
+from triptych_contract.tensors import CACHE_SALT, MAX_SAMPLES
 
 _DEFAULT_MAX_TOKENS = 64
 _MAX_STOP_CHARS = 256
 _MAX_NGRAM = 256
+_MAX_SALT_BYTES = 1024
+_BYTES_PER_SCORE = 16  # An id, a log-probability and a short text.
 
 
 def read_generation(
@@ -25,6 +28,9 @@ def read_generation(
         inputs.refuse(["prompt_logprobs"], "an encoder reads the prompt, and does not predict it")
     most_top = min(inputs.settings.max_top_logprobs, language.vocab_size)
     top_logprobs = inputs.integer("top_logprobs", 0, least=0, most=most_top)
+    num_samples = inputs.integer("n", 1, least=1, most=MAX_SAMPLES)
+    if num_samples > 1 and inputs.integer("num_beams", 1, least=1) > 1:
+        raise InvalidRequest("a beam search gives one answer, so n must be 1 with num_beams")
     min_tokens = inputs.integer("min_tokens", 0, least=0)
     # No new tokens at all makes sense only when scoring the prompt.
     max_tokens = inputs.integer(
@@ -45,10 +51,14 @@ def read_generation(
             f"{prompts.limit_text} by {excess}; shorten one of them"
             + ("" if "truncate" in inputs else ", or set truncate")
         )
+    if prompt_logprobs:
+        _check_prompt_scores(inputs, num_samples * item.num_rows * (1 + top_logprobs), num_samples)
     if min_tokens > max_tokens:
         raise InvalidRequest(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens})")
     return item, GenerationOptions(
-        num_beams=_num_beams(inputs, sampling, item.num_rows + max_tokens),
+        vocab_size=language.vocab_size,
+        num_samples=num_samples,
+        num_beams=_num_beams(inputs, sampling, item.num_rows + max_tokens, prompts.cache_tokens),
         length_penalty=inputs.number("length_penalty", 1.0, least=-10, most=10),
         no_repeat=_no_repeat(inputs, language),
         max_tokens=max_tokens,
@@ -63,7 +73,14 @@ def read_generation(
     )
 
 
-def _num_beams(inputs: Inputs, sampling: Sampling, longest: int) -> int:
+def read_cache_salt(inputs: Inputs) -> bytes:
+    (salt,) = inputs.items(CACHE_SALT, "max_items") or [b""]
+    if len(salt) > _MAX_SALT_BYTES:
+        raise InvalidRequest(f"{CACHE_SALT} has {len(salt)} bytes; it may have {_MAX_SALT_BYTES}")
+    return salt
+
+
+def _num_beams(inputs: Inputs, sampling: Sampling, longest: int, cache_tokens: int) -> int:
     count, settings = inputs.integer("num_beams", 1, least=1), inputs.settings
     if count > 1 and sampling.temperature:
         raise InvalidRequest("num_beams above 1 searches, and cannot sample; leave temperature out")
@@ -71,12 +88,22 @@ def _num_beams(inputs: Inputs, sampling: Sampling, longest: int) -> int:
         raise InvalidRequest(
             f"num_beams is {count}; max_batch_sequences is {settings.max_batch_sequences}"
         )
-    if count * longest > settings.cache_tokens:
+    if count > 1 and 0 < cache_tokens < count * longest:
         raise InvalidRequest(
             f"num_beams ({count}) times the prompt plus max_tokens ({longest}) exceeds "
-            f"cache_tokens of {settings.cache_tokens}; lower one of them"
+            f"cache_tokens of {cache_tokens}; lower one of them"
         )
     return count
+
+
+def _check_prompt_scores(inputs: Inputs, num_scores: int, num_samples: int) -> None:
+    """Each sample repeats them, so a small request could ask for a huge answer."""
+    most = inputs.settings.max_output_bytes
+    if num_samples > 1 and num_scores * _BYTES_PER_SCORE > most:
+        raise InvalidRequest(
+            f"prompt_logprobs for each of {num_samples} samples would exceed max_output_bytes of "
+            f"{most}; lower n or top_logprobs"
+        )
 
 
 def _no_repeat(inputs: Inputs, language: LanguageSpec) -> NoRepeat | None:

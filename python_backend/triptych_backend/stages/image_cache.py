@@ -18,6 +18,7 @@ class ImageCache:
     """A graph that skips the items it has seen. The least recently used are forgotten first.
 
     The key is a hash of the pixel values, so a picture is found again in whatever form it comes.
+    Items with different salts share nothing.
     """
 
     def __init__(self, graph: OnItems, max_bytes: int) -> None:
@@ -26,8 +27,11 @@ class ImageCache:
         self._rows: OrderedDict[bytes, Floats] = OrderedDict()
         self._hits = self._misses = self._num_bytes = 0
 
-    def __call__(self, batch: Sequence[npt.NDArray[Any]]) -> list[Floats]:
-        keys = [hashlib.sha256(np.ascontiguousarray(item).data).digest() for item in batch]
+    def __call__(self, batch: Sequence[npt.NDArray[Any]], salts: Sequence[bytes]) -> list[Floats]:
+        keys = [
+            hashlib.sha256(np.ascontiguousarray(item).data).digest() + salt
+            for item, salt in zip(batch, salts, strict=True)
+        ]
         found = {key: self._rows[key] for key in keys if key in self._rows}
         if new := {key: index for index, key in enumerate(keys) if key not in found}:
             made = self._graph([batch[index] for index in new.values()])

@@ -1,26 +1,32 @@
 """`NAME`: generation when called directly, pooled hidden states when it is an ensemble's step."""
 
+import logging
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from triptych_backend.arrays import Tensors
+from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.engine.beams import BeamJob
+from triptych_backend.engine.continuation import GenerationOptions
 from triptych_backend.engine.core import Engine
 from triptych_backend.engine.generation import GenerationJob
-from triptych_backend.engine.job import HiddenStateJob
+from triptych_backend.engine.hidden_states import HiddenStateJob
+from triptych_backend.engine.offline import Collector, run_to_the_end
+from triptych_backend.engine.prompt import Prompt
 from triptych_backend.engine.thread import EngineThread
-from triptych_backend.runtime.loading import load_decoder
-from triptych_backend.runtime.protocol import GREEDY, Segment
+from triptych_backend.runtime.cache_ops import BLOCK_SIZE
+from triptych_backend.runtime.loading import Loader
+from triptych_backend.runtime.protocol import ModelRunner
 from triptych_backend.stages.cancellation import CancelledTickets
 from triptych_backend.stages.chat import Chat
 from triptych_backend.stages.context import Context, Reply
-from triptych_backend.stages.generate_request import read_generation
-from triptych_backend.stages.inputs import Inputs
+from triptych_backend.stages.generate_request import read_cache_salt, read_generation
+from triptych_backend.stages.inputs import Inputs, strings
 from triptych_backend.stages.items import Picture
 from triptych_backend.stages.pooling import read_options
 from triptych_backend.stages.prompts import Prompts, preprocess_inputs
-from triptych_backend.stages.responses import HiddenStateOutbox, ItemListener, TextOutbox
+from triptych_backend.stages.responses import HiddenStateOutbox, TextOutbox
 from triptych_backend.stages.sender import Sender
 from triptych_backend.stages.tally import Tally
 from triptych_backend.stages.watched import Watcher
@@ -28,6 +34,7 @@ from triptych_backend.stages.workers import Workers
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest
 
+_log = logging.getLogger(__name__)
 _STEP_INPUTS = [spec.name for spec in tensors.HIDDEN_STATE_INPUTS]
 _IMAGE_ROWS = tensors.IMAGE_ROWS.name
 # Requests up to this size are read at once, in less time than handing them to a thread takes.
@@ -38,13 +45,20 @@ class LanguageModelStage:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._tokenizer = context.load_tokenizer()
-        self._prompts = Prompts(context, self._tokenizer)
         self._chat = Chat(context, self._tokenizer)
-        decoder = load_decoder(context.repository, context.manifest, context.settings)
-        for segment in (Segment(0, 0, [0]), Segment(0, 1, [0], pick=GREEDY)):
-            decoder.run([segment])  # Warm before Triton says ready.
-        decoder.release(0)
-        self._engine = Engine(decoder, context.settings, context.manifest.language.reads_source)
+        runner = Loader(context.export).runner()
+        self._cache_tokens = runner.info.num_blocks * BLOCK_SIZE
+        self._prompts = Prompts(context, self._tokenizer, self._cache_tokens)
+        self._warm_up(runner)
+        _log.info(
+            "%s runs its language model with %s on %s, in a %s of %s tokens",
+            context.manifest.name,
+            layout.runtime_of(context.manifest, "language_model").name,
+            runner.info.device,
+            "paged cache" if runner.info.paged else "cache",
+            f"{self._cache_tokens:,}",
+        )
+        self._engine = Engine(runner, context.settings)
         self._engine_thread = EngineThread(self._engine)
         self._sender = Sender()
         self._tally = Tally()
@@ -53,7 +67,7 @@ class LanguageModelStage:
         self._readers = Workers(2)
         self._image_workers = Workers(2 * layout.MAX_BATCH_IMAGES)
         self.capacity = context.settings.max_batch_sequences
-        on_device = context.manifest.runtime != "onnxruntime"
+        on_device = context.manifest.runtime_spec.uses_gpu
         self._watcher = Watcher(self.capacity) if on_device else None
 
     def submit(self, request: Tensors, reply: Reply) -> None:
@@ -68,30 +82,35 @@ class LanguageModelStage:
             self._read_hidden_states(inputs, reply)
         elif "image" in inputs or "pixel_values" in inputs:
             self._image_workers.submit(reply, lambda: self._generate(inputs, reply))
-        elif inputs.num_bytes > _SMALL_BYTES or "messages" in inputs:
+        elif (
+            inputs.num_bytes > _SMALL_BYTES
+            or "messages" in inputs
+            or inputs.integer("n", 1, least=1, most=tensors.MAX_SAMPLES) > 1
+        ):
             self._readers.submit(reply, lambda: self._generate(inputs, reply))
         else:
             self._generate(inputs, reply)
 
     def metrics(self) -> dict[str, int]:
-        scheduler = self._engine.scheduler
+        engine = self._engine
+        counters, scheduler, blocks = engine.counters, engine.scheduler, engine.blocks
+        weight_bytes = engine.runner.info.weight_bytes
         return {
-            "steps_total": self._engine.num_steps,
-            "rows_total": self._engine.num_rows,
-            "reused_rows_total": self._engine.num_reused,
-            "drafted_tokens_total": self._engine.num_drafted,
-            "accepted_tokens_total": self._engine.num_accepted,
-            **(
-                {"rank_weight_bytes": held}
-                if (held := self._engine.decoder.traits.weight_bytes)
-                else {}
-            ),
-            "stepped_sequences_total": self._engine.num_sequences,
-            "cache_tokens": scheduler.settings.cache_tokens,
+            "steps_total": counters.steps,
+            "rows_total": counters.computed_tokens,
+            "reused_rows_total": scheduler.num_reused,
+            "drafted_tokens_total": counters.drafted_tokens,
+            "accepted_tokens_total": counters.accepted_tokens,
+            "preemptions_total": scheduler.num_preemptions,
+            **({"rank_weight_bytes": weight_bytes} if weight_bytes else {}),
+            "stepped_sequences_total": counters.sequences,
             **self._tally.counts,
             "running_sequences": len(scheduler.running),
-            "waiting_sequences": len(scheduler.waiting),
-            "reserved_cache_tokens": scheduler.num_reserved,
+            "waiting_sequences": sum(len(job.waiting) for job in scheduler.queue.copy()),
+            "cache_blocks_used": blocks.num_used,
+            "cache_blocks_total": blocks.num_blocks,
+            "reserved_cache_tokens": blocks.num_used * BLOCK_SIZE,
+            "cache_tokens": self._cache_tokens,
         }
 
     def close(self) -> None:
@@ -102,23 +121,35 @@ class LanguageModelStage:
         if self._watcher:
             self._watcher.close()
 
+    def _warm_up(self, runner: ModelRunner) -> None:
+        """Before Triton says ready. On an engine of its own, so that the metrics start at zero."""
+        prompt, _ = self._prompts.prompt([0], None)
+        vocab_size = self._context.manifest.language.vocab_size
+        options = GenerationOptions(max_tokens=2, vocab_size=vocab_size)
+        job = GenerationJob(prompt, {}, options, self._tokenizer, Collector())
+        run_to_the_end(Engine(runner, self._context.settings), [job])
+
     def _generate(self, inputs: Inputs, reply: Reply) -> None:
         language, arrived_at = self._context.manifest.language, inputs.arrived_at
         if "messages" in inputs:
             inputs = self._chat.as_prompt(inputs)
+        cache_salt = read_cache_salt(inputs)
         item, options = read_generation(inputs, self._prompts, language)
         rows = item.picture.rows if item.picture else None
         if item.picture and rows is None:
             image = preprocess_inputs([item.picture], first_item=None)
+            if cache_salt:
+                image[tensors.CACHE_SALT] = strings([cache_salt])
             rows = self._context.call(layout.IMAGE_PIPELINE, image)[_IMAGE_ROWS][0]
             if len(rows) != item.picture.num_rows:
                 page = Picture(len(rows), rows=rows)
                 item, options = read_generation(inputs, self._prompts, language, [page])
-        prompt = self._prompts.prompt(item.ids, rows, language.decoder_start_id)
-        note = partial(self._tally.add, num_prompt=len(prompt), arrived_at=arrived_at)
+        prompt, image_embeds = self._prompts.prompt(item.ids, rows)
+        prompt = replace(prompt, cache_salt=cache_salt)
+        note = partial(self._tally.add, num_prompt=prompt.num_input_tokens, arrived_at=arrived_at)
         outbox = TextOutbox(reply, self._sender, prompt, options, self._tokenizer, note)
-        job = BeamJob if options.num_beams > 1 else GenerationJob
-        self._engine_thread.submit([job(prompt, options, self._tokenizer, outbox)])
+        job = BeamJob if options.num_beams > 1 and options.max_tokens else GenerationJob
+        self._engine_thread.submit(job(prompt, image_embeds, options, self._tokenizer, outbox))
 
     def _read_hidden_states(self, inputs: Inputs, reply: Reply) -> None:
         """The door has checked all this, but any caller can set these inputs."""
@@ -148,12 +179,19 @@ class LanguageModelStage:
         }
         ticket = inputs.tensors[tensors.TICKET].item()
         outbox = HiddenStateOutbox(
-            reply, self._sender, len(lengths), passed_on, lambda: ticket in self._cancelled
+            reply, self._sender, passed_on, lambda: ticket in self._cancelled
         )
-        jobs = []
+        prompts: list[Prompt] = []
+        image_embeds: dict[bytes, Floats] = {}
         for index, end in enumerate(lengths.cumsum()):
-            prompt = self._prompts.prompt(
-                ids[end - lengths[index] : end], None if images is None else images[index]
+            image = None if images is None else images[index]
+            prompt, embeds = self._prompts.prompt(
+                ids[end - lengths[index] : end], image, generates=False
             )
-            jobs.append(HiddenStateJob(prompt, ItemListener(outbox, index, pooling, prompt.ids)))
-        self._engine_thread.submit(jobs)
+            prompts.append(prompt)
+            image_embeds |= embeds
+
+        def pool(prompt: Prompt, states: Floats) -> Floats:
+            return pooling(states, prompt.text)
+
+        self._engine_thread.submit(HiddenStateJob(prompts, image_embeds, pool, outbox))

@@ -7,7 +7,7 @@ import numpy as np
 
 from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.pooling.heads import ACTIVATIONS, unit_length
-from triptych_backend.runtime.loading import load_grid_graph
+from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.matching import MatchingNetworks
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.encode_request import EncodeReader, encode_outputs
@@ -30,7 +30,7 @@ class MatchingStage:
         assert sizes
         self._context = context
         self._reader = EncodeReader(context)
-        load = partial(load_grid_graph, context.repository, manifest, settings=context.settings)
+        load = Loader(context.export).grid_graph
         self._networks = networks = MatchingNetworks(load, manifest.vision.rows_per_image)
         features = np.zeros((1, sizes.feature_rows, sizes.feature_width), np.float32)
         networks.image_vectors(features)  # Warm before ready.

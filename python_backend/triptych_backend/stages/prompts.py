@@ -12,7 +12,8 @@ import numpy.typing as npt
 from tokenizers import Tokenizer
 
 from triptych_backend.arrays import Floats, Tensors
-from triptych_backend.engine.job import Prompt
+from triptych_backend.engine.job import image_digest
+from triptych_backend.engine.prompt import ImageSpan, Prompt
 from triptych_backend.media.images import check_size
 from triptych_backend.stages.context import Context
 from triptych_backend.stages.inputs import Inputs, item_name, strings
@@ -36,7 +37,8 @@ def preprocess_inputs(pictures: Sequence[Picture], first_item: int | None) -> Te
 
 
 class Prompts:
-    def __init__(self, context: Context, tokenizer: Tokenizer) -> None:
+    def __init__(self, context: Context, tokenizer: Tokenizer, cache_tokens: int = 0) -> None:
+        """`cache_tokens` is the size of the language model's cache, in the stage that has it."""
         self._manifest = context.manifest
         self._tokenizer = tokenizer
         vision = context.manifest.vision
@@ -54,8 +56,11 @@ class Prompts:
                     "only an export can raise context_tokens"
                 )
             context_tokens = wanted
-        setting = "cache_tokens" if context.manifest.generates else "max_encoder_tokens"
-        self.max_rows: int = min(context_tokens, getattr(context.settings, setting))
+        setting, most = "max_encoder_tokens", context.settings.max_encoder_tokens
+        if context.manifest.generates:
+            setting, most = "cache_tokens", context.settings.cache_tokens or cache_tokens
+        self.cache_tokens = most
+        self.max_rows: int = min(context_tokens, most or context_tokens)
         whose = "the context" if self.max_rows == context_tokens else setting
         self.limit_text = f"{whose} of {self.max_rows}"
 
@@ -131,11 +136,27 @@ class Prompts:
             item = self._tokenize(item_name(name, index, len(texts)), prefix, text)
             yield self._finish(item, None, keep, side)
 
-    def prompt(self, ids: list[int], rows: Floats | None, start_id: int | None = None) -> Prompt:
-        if rows is None or not self._manifest.tiling:
-            return Prompt(ids, rows, start_id)
-        assert self._placeholder_id is not None
-        return Prompt(ids, rows, image_at=image_place(ids, len(rows), self._placeholder_id))
+    def prompt(
+        self, ids: list[int], rows: Floats | None, generates: bool = True
+    ) -> tuple[Prompt, dict[bytes, Floats]]:
+        """An item as the engine takes it, with its image's rows by their digest."""
+        images, image_embeds, text_start = [], {}, 0
+        if rows is not None:
+            if self._manifest.tiling:
+                assert self._placeholder_id is not None
+                start = image_place(ids, len(rows), self._placeholder_id)
+            else:
+                ids = [*[self._placeholder_id or 0] * len(rows), *ids]
+                start, text_start = 0, len(rows)
+            images.append(ImageSpan(start, len(rows), image_digest(rows)))
+            image_embeds[images[0].digest] = rows
+        start_id = self._manifest.language.decoder_start_id
+        source_length = 0 if start_id is None else len(ids)
+        if start_id is not None and generates:
+            # As in transformers, a decoder is not penalised for repeating its source.
+            ids, text_start = [*ids, start_id], len(ids)
+        prompt = Prompt(ids, tuple(images), text_start=text_start, source_length=source_length)
+        return prompt, image_embeds
 
     def check_pairing(self, inputs: Inputs, num_seconds: int) -> None:
         lists = [inputs.tensors[name].size for name in ("text_input", "image") if name in inputs]

@@ -1,24 +1,24 @@
 """The language model's results as output tensors."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from triptych_backend.arrays import Floats, Tensors
-from triptych_backend.engine.generation import GenerationOptions, Piece
-from triptych_backend.engine.job import Prompt
+from triptych_backend.engine.continuation import GenerationOptions, Piece
+from triptych_backend.engine.prompt import Prompt
 from triptych_backend.engine.sampling import TokenScore
 from triptych_backend.engine.text import Detokenizer
-from triptych_backend.pooling.methods import Pooling
 from triptych_backend.stages.context import Reply
 from triptych_backend.stages.inputs import strings
 from triptych_backend.stages.sender import Outbox, Sender
-from triptych_contract.errors import RequestError
 
 
 class TextOutbox(Outbox[Piece]):
+    """A response has the pieces of one sample that have piled up."""
+
     def __init__(
         self,
         reply: Reply,
@@ -33,34 +33,55 @@ class TextOutbox(Outbox[Piece]):
         self._prompt = prompt
         self._options = options
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, prompt.continued)
-        self._first = True
+        self._fresh_detokenizer = Detokenizer(tokenizer, prompt.text)
+        # Of the samples that have sent something.
+        self._detokenizers: dict[int, Detokenizer] = {}
+        self._num_unfinished = options.num_samples
 
     def can_wait(self, result: Piece) -> bool:
-        return not (self._first or result.finish_reason)
+        return result.index in self._detokenizers and not result.finish_reason
 
-    def render(self, results: list[Piece]) -> tuple[Tensors, bool]:
-        self._on_piece(piece := Piece.join(results))
-        if not self._options.stop_words:
-            ids = piece.token_ids[:-1] if piece.finish_reason == "stop" else piece.token_ids
-            piece.text = self._detokenizer.add(*ids)
+    def render(self, results: list[Piece]) -> Iterator[tuple[Tensors, bool]]:
+        by_sample: dict[int, list[Piece]] = {}
+        for piece in results:
+            by_sample.setdefault(piece.index, []).append(piece)
+        for pieces in by_sample.values():
+            piece = Piece.join(pieces)
+            self._on_piece(piece)
             if piece.finish_reason:
-                piece.text += self._detokenizer.flush()
+                self._num_unfinished -= 1
+            yield self._outputs(piece), not self._num_unfinished
+
+    def _outputs(self, piece: Piece) -> Tensors:
+        is_first = piece.index not in self._detokenizers
+        if is_first:
+            self._detokenizers[piece.index] = copy(self._fresh_detokenizer)
+        if not self._options.stop_words:
+            detokenizer = self._detokenizers[piece.index]
+            ids = piece.token_ids[:-1] if piece.finish_reason == "stop" else piece.token_ids
+            piece.text = detokenizer.add(*ids)
+            if piece.finish_reason:
+                piece.text += detokenizer.flush()
         outputs: Tensors = {
             "text_output": strings([piece.text]),
             "token_ids": np.array(piece.token_ids, np.int32),
             "finish_reason": strings([piece.finish_reason]),
-            "num_input_tokens": np.array([len(self._prompt)], np.int32),
+            "num_input_tokens": np.array([self._prompt.num_input_tokens], np.int32),
             "num_output_tokens": np.array([piece.num_output_tokens], np.int32),
         }
+        # Every tensor costs time to send, so the pieces in between go without.
+        if is_first or piece.finish_reason:
+            outputs["num_cached_tokens"] = np.array([piece.num_cached_tokens], np.int32)
+        if self._options.num_samples > 1:
+            outputs["index"] = np.array([piece.index], np.int32)
         if self._options.logprobs:
             outputs |= self._scores("", piece.token_ids, piece.scores)
-        if self._options.prompt_logprobs and self._first:
-            outputs["prompt_text"] = strings([self._tokenizer.decode(self._prompt.ids)])
-            outputs["prompt_token_ids"] = np.array(self._prompt.ids, np.int32)
-            outputs |= self._scores("prompt_", self._prompt.ids, piece.prompt_scores)
-        self._first = False
-        return outputs, bool(piece.finish_reason)
+        if self._options.prompt_logprobs and is_first:
+            text_ids = self._prompt.text
+            outputs["prompt_text"] = strings([self._tokenizer.decode(text_ids)])
+            outputs["prompt_token_ids"] = np.array(text_ids, np.int32)
+            outputs |= self._scores("prompt_", text_ids, piece.prompt_scores)
+        return outputs
 
     def _scores(self, prefix: str, ids: Sequence[int], scores: Sequence[TokenScore]) -> Tensors:
         outputs: Tensors = {
@@ -80,52 +101,23 @@ class TextOutbox(Outbox[Piece]):
         return self._tokenizer.decode_batch([[one] for one in ids], skip_special_tokens=False)
 
 
-class HiddenStateOutbox(Outbox[tuple[int, Floats]]):
-    """Gathers the pooled rows of a request's items, which finish in any order."""
+class HiddenStateOutbox(Outbox[list[Floats]]):
+    """The pooled rows of a request's items."""
 
     def __init__(
-        self,
-        reply: Reply,
-        sender: Sender,
-        count: int,
-        passed_on: Tensors,
-        abandoned: Callable[[], bool],
+        self, reply: Reply, sender: Sender, passed_on: Tensors, abandoned: Callable[[], bool]
     ) -> None:
         super().__init__(reply, sender)
-        self._count = count
         self._passed_on = passed_on
         self._abandoned = abandoned
-        self._states: dict[int, Floats] = {}
 
     def cancelled(self) -> bool:
         return self._abandoned() or super().cancelled()
 
-    def render(self, results: list[tuple[int, Floats]]) -> tuple[Tensors, bool] | None:
-        self._states.update(results)
-        if len(self._states) < self._count:
-            return None
-        states = [self._states[index] for index in range(self._count)]
-        return {
+    def render(self, results: list[list[Floats]]) -> Iterator[tuple[Tensors, bool]]:
+        (states,) = results
+        outputs: Tensors = {
             "hidden_states": np.concatenate(states),
             "hidden_lengths": np.array([len(one) for one in states], np.int32),
-            **self._passed_on,
-        }, True
-
-
-@dataclass(frozen=True)
-class ItemListener:
-    """One item's share of a `HiddenStateOutbox`."""
-
-    outbox: HiddenStateOutbox
-    index: int
-    pooling: Pooling
-    ids: list[int]
-
-    def put(self, result: Floats) -> None:
-        self.outbox.put((self.index, self.pooling(result, self.ids)))
-
-    def fail(self, error: RequestError) -> None:
-        self.outbox.fail(error)
-
-    def cancelled(self) -> bool:
-        return self.outbox.cancelled()
+        }
+        yield outputs | self._passed_on, True

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterator
 from typing import Generic, Protocol, TypeVar
 
 from triptych_backend.arrays import Tensors
@@ -74,8 +75,8 @@ class Outbox(Generic[Result]):
         self._results: list[Result] = []
         self._error: RequestError | None = None
 
-    def render(self, results: list[Result]) -> tuple[Tensors, bool] | None:
-        """The response for these results and whether it is the last; None to send nothing yet."""
+    def render(self, results: list[Result]) -> Iterator[tuple[Tensors, bool]]:
+        """The responses for these results, each with whether it is the last."""
         raise NotImplementedError
 
     def can_wait(self, result: Result) -> bool:
@@ -101,8 +102,8 @@ class Outbox(Generic[Result]):
         with self._lock:
             results, self._results, error = self._results, [], self._error
         try:
-            if results and (response := self.render(results)):
-                self._reply.send(*response)
+            for outputs, is_last in self.render(results) if results else ():
+                self._reply.send(outputs, is_last)
         except Exception as failure:
             error = self._error = as_request_error(failure)
         if error:

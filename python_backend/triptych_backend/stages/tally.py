@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from triptych_backend.engine.generation import Piece
+from triptych_backend.engine.continuation import Piece
 
 # Of times that have not been published. With metrics off, nothing takes them.
 _MOST_WAITING = 10_000
@@ -21,7 +21,8 @@ class Tally:
         self.counts["generated_tokens_total"] += len(piece.token_ids)
         if not piece.finish_reason:
             return
-        self.counts["prompt_tokens_total"] += num_prompt
+        if piece.index == 0:  # The samples of a request share its prompt.
+            self.counts["prompt_tokens_total"] += num_prompt
         if piece.num_output_tokens:
             self.timings["first_token_seconds"].append(piece.first_token_at - arrived_at)
         if (later := piece.num_output_tokens - 1) > 0:

@@ -43,8 +43,8 @@ class WatchedReply:
 
 class Watcher:
     def __init__(self, running: int) -> None:
-        """The `running` oldest requests are asked about in every round, and the rest in turns."""
-        self._running = running
+        """The oldest running requests are asked about in every round, and the rest in turns."""
+        self._running = min(running, _POLLS_PER_ROUND)
         self._watched: dict[WatchedReply, None] = {}
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="watcher", daemon=True)

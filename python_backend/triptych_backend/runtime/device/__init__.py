@@ -1,1 +1,1 @@
-"""The `torch` and `tensorrt` runtimes, which share all but the networks. Imports torch."""
+"""What the `torch` and `tensorrt` runtimes share. Imports torch."""

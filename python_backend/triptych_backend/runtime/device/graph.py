@@ -28,7 +28,7 @@ class DeviceGraph:
         self._device = device
         self._input = torch.zeros(most, *item_shape, device=device.where)
         self._runs = {
-            images: device.capture(self._chain(networks, images))
+            images: device.capture_if_possible(self._chain(networks, images), "A vision stage")
             for images in reversed(buckets(most))
         }
 

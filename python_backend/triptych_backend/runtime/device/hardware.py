@@ -1,6 +1,7 @@
 """The only code that differs between a GPU and the CPU."""
 
 import gc
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -9,11 +10,14 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from triptych_backend.runtime import memory
 from triptych_backend.runtime.cores import usable_cores
-from triptych_backend.runtime.protocol import DeviceLost
+from triptych_backend.runtime.protocol import DeviceLost, Export
+from triptych_contract.errors import TriptychError
 from triptych_contract.settings import Settings
 
 Result = TypeVar("Result")
+_log = logging.getLogger(__name__)
 
 
 def gpu_name() -> str | None:
@@ -27,13 +31,39 @@ def open_device(settings: Settings) -> "Device":
     return Device()
 
 
+@contextmanager
+def on_the_device(export: Export) -> Iterator["Device"]:
+    """Loading happens inside this, and is over when it ends."""
+    manifest, settings = export.manifest, export.settings
+    if manifest.build.gpu and not manifest.build.tensorrt and not gpu_name():
+        _log.warning("%s was exported on a GPU and sees none, so runs on the CPU", manifest.name)
+    gc.collect()  # Captured steps lie in reference cycles, and the gate loads try after try.
+    device = open_device(settings)
+    try:
+        with device.active():
+            yield device
+            device.mark()()
+    except torch.OutOfMemoryError as error:
+        raise TriptychError(
+            f"{manifest.name} does not fit in the GPU's free memory; a paged cache takes less with "
+            "a lower cache_tokens, and an engine's with a lower max_batch_sequences "
+            f"(now {settings.max_batch_sequences})"
+        ) from error
+
+
 class Device:
     """The CPU. All work on a device, loading included, happens inside `active`."""
 
+    name = "the CPU"
     where = torch.device("cpu")
     stream_handle = 0
     captures = False
     works_apart = False  # Whether it runs queued work while the host goes on.
+    runs_kernels = False  # Those in the Triton language.
+
+    def cache_bytes(self) -> float:
+        """The share of its free memory that is for caches."""
+        return memory.HOST_SHARE * memory.free_host_bytes()
 
     def active(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -55,14 +85,28 @@ class Device:
         """`work` must read fixed buffers only. Its results last until any captured work runs."""
         return work
 
+    def capture_if_possible(self, work: Callable[[], Result], what: str) -> Callable[[], Result]:
+        """After one failure, which it reports, it captures nothing more."""
+        if not self.captures:
+            return work
+        try:
+            return self.capture(work)
+        except Exception as error:  # The work itself may raise anything under a capture's rules.
+            work()  # If this fails too, the capture was not the cause.
+            self.captures = False
+            _log.warning("%s runs without CUDA graphs, because a capture failed: %s", what, error)
+            return work
+
 
 class Gpu(Device):
     """Has a stream of its own: the default one cannot be captured, and TensorRT syncs on it."""
 
     works_apart = True
+    runs_kernels = True
 
     def __init__(self, captures: bool) -> None:
         self.where = torch.device("cuda", torch.cuda.current_device())
+        self.name = torch.cuda.get_device_name()
         self.captures = captures
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
@@ -70,6 +114,11 @@ class Gpu(Device):
         # cuDNN plans anew for each attention shape, and by default rounds fp32 convolutions.
         torch.backends.cuda.enable_cudnn_sdp(False)
         torch.backends.cudnn.allow_tf32 = False
+
+    def cache_bytes(self) -> float:
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info()
+        return memory.GPU_SHARE * free
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -95,7 +144,12 @@ class Gpu(Device):
 
     def mark(self) -> Callable[[], None]:
         event: torch.cuda.Event = self._stream.record_event()
-        return event.synchronize
+
+        def wait() -> None:
+            with self.active():  # A kernel's fault shows only now.
+                event.synchronize()
+
+        return wait
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         if not self.captures:

@@ -7,18 +7,21 @@ import torch
 from torch import Tensor
 
 from triptych_backend.runtime import grids
-from triptych_backend.runtime.device.cache import DeviceCache
+from triptych_backend.runtime.batch import IMAGE
+from triptych_backend.runtime.device.embedding import Table
 from triptych_backend.runtime.device.grid_graph import DeviceGridGraph
 from triptych_backend.runtime.device.hardware import Device
-from triptych_backend.runtime.device.step import NOT_FINITE, StepOutputs, Table
-from triptych_backend.runtime.protocol import Segment
+from triptych_backend.runtime.device.slot_cache import SlotCache
+from triptych_backend.runtime.device.slot_step import StepOutputs
+from triptych_backend.runtime.sampling import NOT_FINITE
+from triptych_backend.runtime.slots import Segment
 
 
 def read_sources(
     encoder: DeviceGridGraph,
     sources: Sequence[Segment],
     table: Table,
-    cache: DeviceCache,
+    cache: SlotCache,
     device: Device,
 ) -> StepOutputs:
     """Run the encoder, and put its keys and values at the start of the sequences' lines."""
@@ -26,11 +29,12 @@ def read_sources(
     lengths = list(map(len, sources))
     ids = np.zeros((len(sources), max(lengths)), np.int64)
     for line, one in zip(ids, sources, strict=True):
-        line[len(one) - len(one.ids) : len(one)] = one.ids
+        line[: len(one)] = one.token_ids.clip(min=0)
     embeds = table[device.upload(ids)]
     for index, one in enumerate(sources):
-        if one.image_rows is not None:
-            device.upload(one.image_rows, embeds[index, : len(one.image_rows)])
+        if one.image_embeds is not None:
+            columns = device.upload(np.flatnonzero(one.token_ids == IMAGE))
+            embeds[index, columns] = device.upload(one.image_embeds).to(embeds.dtype)
     beside = {name: device.upload(one) for name, one in grids.source_inputs(lengths).items()}
     hidden, made = encoder.queue({"embeds": embeds, **beside})
 

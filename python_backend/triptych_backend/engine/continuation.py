@@ -1,0 +1,130 @@
+"""One continuation of a prompt: how its next token is drawn, and what it has not yet sent."""
+
+import time
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+
+from tokenizers import Tokenizer
+
+from triptych_backend.arrays import Floats
+from triptych_backend.engine.prompt import Prompt
+from triptych_backend.engine.repeats import NoRepeat, as_history
+from triptych_backend.engine.sampling import Sampling, SamplingState, TokenScore, score
+from triptych_backend.engine.text import Detokenizer, StopScanner
+from triptych_backend.runtime.sampling import SamplingParams, bitmask_without
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    max_tokens: int
+    vocab_size: int
+    min_tokens: int = 0
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_words: Sequence[str] = ()
+    eos_ids: Sequence[int] = ()
+    stream: bool = False
+    logprobs: bool = False
+    prompt_logprobs: bool = False
+    top_logprobs: int = 0
+    num_samples: int = 1
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    no_repeat: NoRepeat | None = None
+
+
+@dataclass(slots=True)
+class Piece:
+    """What is new in sample `index` since its last piece. The counts and the time are the whole's.
+
+    `text` is filled only for a request with stop strings, whose text decides when it ends. Others
+    are decoded as they are sent, several tokens at a time and while the device works.
+    """
+
+    index: int = 0
+    num_output_tokens: int = 0
+    first_token_at: float = 0.0
+    num_cached_tokens: int = 0
+    text: str = ""
+    finish_reason: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[TokenScore] = field(default_factory=list)
+    prompt_scores: Sequence[TokenScore] = ()
+
+    @staticmethod
+    def join(pieces: Sequence["Piece"]) -> "Piece":
+        return replace(
+            pieces[-1],
+            text="".join(piece.text for piece in pieces),
+            token_ids=[token for piece in pieces for token in piece.token_ids],
+            scores=[one for piece in pieces for one in piece.scores],
+            prompt_scores=pieces[0].prompt_scores,
+        )
+
+
+class Continuation:
+    def __init__(
+        self, prompt: Prompt, options: GenerationOptions, tokenizer: Tokenizer, index: int = 0
+    ) -> None:
+        self._options = options
+        self._sampling = SamplingState(options.sampling, prompt.text, index)
+        self._history = as_history(prompt.text) if options.no_repeat else ""
+        self._detokenizer = Detokenizer(tokenizer, prompt.text) if options.stop_words else None
+        self._stops = StopScanner(options.stop_words)
+        # Most requests take the likeliest token and nothing else, and skip all that.
+        self.is_plain = self._sampling.is_greedy and not (options.min_tokens or options.no_repeat)
+        self.num_tokens = 0
+        self._index = index
+        self._first_token_at = 0.0
+        self.piece = Piece(index)
+
+    def fork(self) -> "Continuation":
+        other = copy(self)
+        other._sampling, other.piece = self._sampling.fork(), Piece.join([self.piece])
+        other._detokenizer, other._stops = copy(self._detokenizer), copy(self._stops)
+        return other
+
+    def next_params(self, drafts: Sequence[int] = ()) -> SamplingParams | None:
+        """For the token that would follow these draft tokens. None takes the likeliest."""
+        options = self._options
+        banned = () if self.num_tokens + len(drafts) >= options.min_tokens else options.eos_ids
+        if options.no_repeat:
+            banned = options.no_repeat.banned(self._history + as_history(drafts), banned)
+        if self._sampling.is_greedy and not banned:
+            return None
+        params = self._sampling.next_params(drafts)
+        if banned:
+            params.bitmask = bitmask_without(banned, options.vocab_size)
+        return params
+
+    def take(self) -> Piece:
+        piece, self.piece = self.piece, Piece(self._index)
+        piece.num_output_tokens, piece.first_token_at = self.num_tokens, self._first_token_at
+        return piece
+
+    def write(self, token: int, logits: Floats | None) -> None:
+        """`logits` are those that the token was drawn from."""
+        options, piece = self._options, self.piece
+        self.num_tokens += 1
+        piece.token_ids.append(token)
+        if self.num_tokens == 1:
+            self._first_token_at = time.monotonic()
+        if not self.is_plain:
+            self._sampling.record(token)
+        if options.no_repeat:
+            self._history += chr(token)
+        if options.logprobs:
+            assert logits is not None
+            piece.scores.append(score(logits, token, options.top_logprobs))
+
+        ended = token in options.eos_ids
+        last = ended or self.num_tokens == options.max_tokens
+        if self._detokenizer:
+            text = "" if ended else self._detokenizer.add(token)
+            if last:
+                text += self._detokenizer.flush()
+            text, stopped = self._stops.add(text, self.num_tokens > options.min_tokens)
+            piece.text += text + (self._stops.flush() if last else "")
+            ended |= stopped
+        if ended or last:
+            piece.finish_reason = "stop" if ended else "length"

@@ -1,0 +1,59 @@
+"""The tensors that pass between ranks: by NCCL on GPUs, and by Gloo on CPUs."""
+
+import os
+from datetime import timedelta
+
+import psutil
+import torch
+from torch import Tensor, distributed
+
+from triptych_contract.settings import Settings
+
+
+class TorchNeighbours:
+    """Ranks that share layers have neighbouring numbers, and so are on one host if they can be."""
+
+    def __init__(self, rank: int, settings: Settings) -> None:
+        self._rank, self._settings, self._width = rank, settings, settings.tensor_parallel
+
+    def connect(self, store: distributed.Store, address: str) -> None:
+        settings, width = self._settings, self._width
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(one.address == address for one in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+        timeout = timedelta(seconds=settings.rank_timeout_s)
+        distributed.init_process_group(
+            "nccl" if torch.cuda.is_available() else "gloo",
+            store=distributed.PrefixStore("ranks", store),
+            rank=self._rank,
+            world_size=settings.ranks,
+            timeout=timeout,
+        )
+        groups = [
+            distributed.new_group(list(range(first, first + width)), timeout)
+            for first in range(0, settings.ranks, width)
+        ]
+        self._same_layers = groups[self._rank // width]
+
+    def all_agree(self, worked: bool) -> bool:
+        """Whether something worked on every rank."""
+        flag = torch.tensor([int(worked)], device="cuda" if torch.cuda.is_available() else "cpu")
+        distributed.all_reduce(flag, distributed.ReduceOp.MIN)
+        return bool(flag)
+
+    def total(self, x: Tensor) -> Tensor:
+        distributed.all_reduce(x := x.contiguous(), group=self._same_layers)
+        return x
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(x) for _ in range(self._width)]
+        distributed.all_gather(parts, x.contiguous(), group=self._same_layers)
+        return parts
+
+    def receive(self, like: Tensor) -> Tensor:
+        distributed.recv(x := like.new_empty(like.shape), self._rank - self._width)
+        return x
+
+    def send(self, x: Tensor) -> None:
+        distributed.send(x.contiguous(), self._rank + self._width)

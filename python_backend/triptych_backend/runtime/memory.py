@@ -1,0 +1,58 @@
+"""How large a language model's cache is."""
+
+import os
+import re
+from pathlib import Path
+
+import psutil
+
+from triptych_backend.runtime.cache_ops import BLOCK_SIZE, blocks_for
+from triptych_backend.runtime.protocol import Export
+from triptych_contract.settings import LANGUAGE_MODELS_VARIABLE, Settings
+
+# Of the memory that is free once the weights are loaded. A host's is shared with more programs.
+HOST_SHARE = 0.25
+GPU_SHARE = 0.6
+# However little is free, one sequence may be this long if the model's context is.
+_LEAST_TOKENS = 8192
+_PREFIX_CACHE_BYTES = 128 * 2**20
+# cgroup v2, then v1: the file with the limit, the file with the use, and its line for memory that
+# cannot be reclaimed.
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Within a container's limit, which the machine's own figure knows nothing of."""
+    free: int = psutil.virtual_memory().available
+    for limit_file, use_file, key in _CGROUP_FILES:
+        try:
+            limit = int((cgroup / limit_file).read_text())
+            used = re.findall(rf"^{key} (\d+)$", (cgroup / use_file).read_text(), re.MULTILINE)
+        except (OSError, ValueError):  # There is no such cgroup, or its limit is "max".
+            continue
+        free = min(free, limit - sum(map(int, used)))
+    return free
+
+
+def cache_blocks(export: Export, token_bytes: int, available_bytes: float) -> int:
+    """`available_bytes` is for all of the server's language models, which divide it equally."""
+    settings = export.settings
+    tokens = settings.cache_tokens
+    if not tokens:
+        models = int(os.environ.get(LANGUAGE_MODELS_VARIABLE, 1))
+        instances = 1 if settings.spread_instances else settings.language_instances
+        fitting = int(available_bytes / (models * instances * token_bytes))
+        whole_context = blocks_for(export.context_tokens) * BLOCK_SIZE
+        useful = settings.max_batch_sequences * whole_context
+        tokens = min(useful, max(fitting, min(export.context_tokens, _LEAST_TOKENS)))
+    return blocks_for(tokens)
+
+
+def prefix_blocks(settings: Settings, token_bytes: int, default: int | None = None) -> int:
+    """How many blocks may be kept for prefixes alone. `default` replaces the usual size."""
+    if settings.prefix_cache_bytes >= 0:
+        return settings.prefix_cache_bytes // (BLOCK_SIZE * token_bytes)
+    return _PREFIX_CACHE_BYTES // (BLOCK_SIZE * token_bytes) if default is None else default

@@ -1,0 +1,194 @@
+"""The language model on ONNX Runtime, with its KV cache bound in place.
+
+Matrix products see the rows of all sequences packed together. Attention sees them on a grid, one
+line for each slot in a range, padded to the longest segment.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.runtime import memory
+from triptych_backend.runtime.batch import IMAGE
+from triptych_backend.runtime.cache_ops import BLOCK_SIZE, CopySlot, RestoreBlocks, SaveBlocks
+from triptych_backend.runtime.onnx.graph import open_session
+from triptych_backend.runtime.onnx.kv_cache import KvCache
+from triptych_backend.runtime.protocol import Export, RunnerInfo
+from triptych_backend.runtime.sampling import SamplingBatch, StepOutput, draw_tokens
+from triptych_backend.runtime.slots import Segment
+from triptych_contract.layout import TOKEN_EMBEDDINGS_FILE
+
+# A further run reads all the weights again, which costs about as much as this many empty cells.
+_CELLS_PER_RUN = 192
+_DRAFT_TOKENS = 7
+
+
+def group_into_runs(segments: Sequence[Segment]) -> list[list[Segment]]:
+    """Share a run where padding the grid costs less than another pass over the weights."""
+    runs: list[list[Segment]] = []
+    for segment in sorted(segments, key=lambda one: (-len(one), one.slot)):
+        alone = _CELLS_PER_RUN + len(segment)
+        growth = [_cells([*run, segment]) - _cells(run) for run in runs]
+        if growth and min(growth) <= alone:
+            runs[growth.index(min(growth))].append(segment)
+        else:
+            runs.append([segment])
+    return runs
+
+
+def _cells(run: Sequence[Segment]) -> int:
+    slots = [segment.slot for segment in run]
+    return (max(slots) - min(slots) + 1) * len(run[0])
+
+
+class Computed(NamedTuple):
+    """A segment's hidden states, [tokens, width], and the logits that it wants."""
+
+    hidden: Floats
+    logits: Floats
+
+
+class OnnxDecoder:
+    _cache_outputs: tuple[str, ...] = ("updated_cache",)
+
+    def __init__(self, export: Export) -> None:
+        path, settings = export.path("language_model"), export.settings
+        self._session = open_session(path, settings.threads)
+        self._table = np.asarray(np.load(path.with_name(TOKEN_EMBEDDINGS_FILE), mmap_mode="r"))
+        # The graph may pad its heads to a size that the kernel takes.
+        shapes = {one.name: one.shape for one in self._session.get_inputs()}
+        spec = replace(export.manifest.language, head_size=shapes["cache.0"][-1])
+        token_bytes = 4 * spec.cached_values
+        available = memory.HOST_SHARE * memory.free_host_bytes()
+        self.info = RunnerInfo(
+            device="the CPU",
+            num_blocks=memory.cache_blocks(export, token_bytes, available),
+            paged=False,
+            max_cached_blocks=memory.prefix_blocks(settings, token_bytes),
+            default_draft_tokens=_DRAFT_TOKENS,
+        )
+        longest = min(export.context_tokens, self.info.num_blocks * BLOCK_SIZE)
+        # The attention kernel wants room for a whole padded line after a slot's last token.
+        capacity = longest + min(longest, settings.max_batch_tokens)
+        self._cache = KvCache(
+            spec, settings.max_batch_sequences, capacity, self.info.max_cached_blocks
+        )
+        self.graph_seconds = 0.0
+        self._binding = lru_cache(maxsize=64)(self._bind_cache)
+        self._computed: list[tuple[Segment, Computed]] = []
+
+    def copy(self, op: CopySlot) -> None:
+        self._cache.copy(op)
+
+    def save(self, op: SaveBlocks) -> None:
+        self._cache.save(op)
+
+    def restore(self, op: RestoreBlocks) -> None:
+        self._cache.restore(op)
+
+    def release(self, slot: int) -> None:
+        self._cache.release(slot)
+
+    def forward(self, segments: Sequence[Segment]) -> None:
+        by_slot = self._compute(segments)
+        self._computed = [(segment, by_slot[segment.slot]) for segment in segments]
+
+    def sample(self, batch: SamplingBatch) -> Callable[[], StepOutput]:
+        computed, self._computed = self._computed, []
+        logits = [row for _, one in computed for row in one.logits]
+        hidden = [one.hidden[len(part) - part.num_hidden :] for part, one in computed]
+        output = StepOutput(
+            tokens=draw_tokens(logits, batch),
+            finite=[bool(np.isfinite(one.hidden).all()) for _, one in computed],
+            logits=[logits[row] for row in batch.kept_rows],
+            hidden=np.concatenate(hidden),
+        )
+        return lambda: output
+
+    def _compute(self, segments: Sequence[Segment]) -> dict[int, Computed]:
+        """By slot."""
+        decoding = all(len(segment) <= 1 + _DRAFT_TOKENS for segment in segments)
+        by_slot: dict[int, Computed] = {}
+        for run in [list(segments)] if decoding else group_into_runs(segments):
+            by_slot.update(zip([one.slot for one in run], self._run(run), strict=True))
+        return by_slot
+
+    def _run(self, run: Sequence[Segment]) -> list[Computed]:
+        slots = np.array([segment.slot for segment in run])
+        starts = np.array([segment.start for segment in run])
+        counts = np.array([len(segment) for segment in run])
+        wanted = np.array([segment.num_logits for segment in run])
+        first_slot, lines = int(slots.min()), int(slots.max() - slots.min() + 1)
+        line = slots - first_slot
+        row_ends, logit_ends = counts.cumsum(), wanted.cumsum()
+
+        rows = np.arange(row_ends[-1])
+        row_lines = line.repeat(counts)
+        row_columns = rows - (row_ends - counts).repeat(counts)
+        cell_rows = np.zeros((lines, counts.max()), np.int64)
+        cell_rows[row_lines, row_columns] = rows
+        # A line with no new rows is idle: the kernel leaves its slot alone.
+        new_rows, last_positions = np.zeros((2, lines), np.int32)
+        new_rows[line] = counts
+        last_positions[line] = starts + counts - 1
+        feeds: Tensors = {
+            "embeds": np.concatenate([self._embeds(segment) for segment in run]),
+            "positions": starts.repeat(counts) + row_columns,
+            "logit_rows": rows[row_columns >= (counts - wanted).repeat(counts)],
+            "cell_rows": cell_rows,
+            "row_cells": np.stack([row_lines, row_columns], axis=1),
+            "new_rows": new_rows,
+            "last_positions": last_positions,
+            "longest": np.array(last_positions.max() + 1, np.int32),
+        }
+        feeds = self._completed(feeds, first_slot)
+        hidden = np.empty_like(feeds["embeds"])
+        logits = np.empty((logit_ends[-1], len(self._table)), np.float32)
+
+        binding = self._binding(first_slot, lines)
+        for name, array in feeds.items():
+            binding.bind_input(name, *_in_place(array))
+        binding.bind_output("hidden", *_in_place(hidden))
+        binding.bind_output("logits", *_in_place(logits))
+        for segment in run:
+            self._cache.lengths[segment.slot] = segment.start + len(segment)
+        began = time.perf_counter()
+        self._session.run_with_iobinding(binding)
+        self.graph_seconds += time.perf_counter() - began
+        return [
+            Computed(
+                hidden=hidden[row_end - len(segment) : row_end],
+                logits=logits[logit_end - segment.num_logits : logit_end],
+            )
+            for segment, row_end, logit_end in zip(
+                run, row_ends.tolist(), logit_ends.tolist(), strict=True
+            )
+        ]
+
+    def _completed(self, feeds: Tensors, first_slot: int) -> Tensors:
+        return feeds
+
+    def _embeds(self, segment: Segment) -> Floats:
+        embeds: Floats = self._table.take(segment.token_ids, axis=0, mode="clip")
+        if segment.image_embeds is not None:
+            embeds[segment.token_ids == IMAGE] = segment.image_embeds
+        return embeds
+
+    def _bind_cache(self, first_slot: int, lines: int) -> Any:
+        binding = self._session.io_binding()
+        for index, tensor in enumerate(self._cache.tensors):
+            window = _in_place(tensor[first_slot : first_slot + lines])
+            binding.bind_input(f"cache.{index}", *window)
+            for name in self._cache_outputs:
+                binding.bind_output(f"{name}.{index}", *window)
+        return binding
+
+
+def _in_place(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+    """The arguments that bind a contiguous array without copying it."""
+    return "cpu", 0, array.dtype.type, array.shape, array.__array_interface__["data"][0]

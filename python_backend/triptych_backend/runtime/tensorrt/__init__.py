@@ -1,0 +1,1 @@
+"""The `tensorrt` runtime: engines, with their buffers and cache held by torch."""

@@ -1,0 +1,87 @@
+"""Loading an export's engines."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from triptych_backend.runtime.device.graph import DeviceGraph
+from triptych_backend.runtime.device.hardware import Device, on_the_device
+from triptych_backend.runtime.device.slot_decoder import DeviceSlotDecoder
+from triptych_backend.runtime.protocol import Encoder, Export, Graph, GridGraph, ModelRunner
+from triptych_backend.runtime.slots import SlotRunner
+from triptych_backend.runtime.tensorrt.encoder import TensorRtEncoder
+from triptych_backend.runtime.tensorrt.engine import Engine, TensorRtEngine, rebuild_advice
+from triptych_backend.runtime.tensorrt.networks import (
+    TensorRtGridGraph,
+    TensorRtImageNetwork,
+    TensorRtLanguageNetwork,
+)
+from triptych_contract import layout
+from triptych_contract.errors import TriptychError
+from triptych_contract.manifest import Manifest
+from triptych_contract.runtimes import TENSORRT
+from triptych_contract.settings import Settings
+from triptych_contract.step_shapes import EncoderShapes, StepShapes
+
+OpenEngine = Callable[[Path, Manifest, Device], Engine]
+
+
+class TensorRtRuntime:
+    spec = TENSORRT
+
+    def __init__(self, open_engine: OpenEngine = TensorRtEngine) -> None:
+        """Where there is no GPU, the gate opens the engines' ONNX files in their place."""
+        self._open_engine = open_engine
+
+    def load_runner(self, export: Export) -> ModelRunner:
+        manifest = export.manifest
+        shapes = StepShapes(manifest.language, export.settings)
+        built = StepShapes(manifest.language, Settings().changed(manifest.settings))
+        _check_limit(manifest, "max_batch_sequences", shapes.lines, built.lines)
+        _check_limit(manifest, "max_batch_tokens", shapes.chunk_columns, built.chunk_columns)
+        with on_the_device(export) as device:
+            engine = self._engine(export, "language_model", device)
+            network = TensorRtLanguageNetwork(engine, shapes, device)
+            encoder = None
+            if manifest.language.reads_source:
+                encoder = self._grid_graph(export, "source_encoder", device)
+            return SlotRunner(DeviceSlotDecoder(network, export, device, encoder))
+
+    def load_chain(self, export: Export, graphs: Sequence[str], item_shape: Sequence[int]) -> Graph:
+        with on_the_device(export) as device:
+            networks = [
+                TensorRtImageNetwork(
+                    self._engine(export, graph, device), layout.IMAGE_GRAPH_TENSORS[graph], device
+                )
+                for graph in graphs
+            ]
+            return DeviceGraph(networks, item_shape, device, layout.max_batch(export.manifest))
+
+    def load_grid_graph(self, export: Export, graph: str) -> GridGraph:
+        with on_the_device(export) as device:
+            return self._grid_graph(export, graph, device)
+
+    def load_encoder(self, export: Export) -> Encoder:
+        manifest = export.manifest
+        assert manifest.encoder
+        # A batch past the engine's own limits is run in parts.
+        built = EncoderShapes(manifest.language, Settings().changed(manifest.settings))
+        wanted = EncoderShapes(manifest.language, export.settings).context
+        _check_limit(manifest, "max_encoder_tokens", wanted, built.context)
+        with on_the_device(export) as device:
+            engine = self._engine(export, "encoder", device)
+            return TensorRtEncoder(engine, manifest.encoder, built, device)
+
+    def _engine(self, export: Export, graph: str, device: Device) -> Engine:
+        return self._open_engine(export.path(graph, layout.ENGINE_SUFFIX), export.manifest, device)
+
+    def _grid_graph(self, export: Export, graph: str, device: Device) -> TensorRtGridGraph:
+        engine = self._engine(export, graph, device)
+        return TensorRtGridGraph(engine, layout.GRID_GRAPH_OUTPUTS[graph], device)
+
+
+def _check_limit(manifest: Manifest, key: str, wanted: int, most: int) -> None:
+    if wanted > most:
+        raise TriptychError(
+            f"the engines of {manifest.name} take {key} up to {most}; "
+            f"{rebuild_advice(manifest)} --set {key}={wanted}"
+        )

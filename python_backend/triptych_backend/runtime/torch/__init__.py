@@ -1,0 +1,1 @@
+"""The `torch` runtime: the modules of `triptych_models`, on a GPU or the CPU."""
