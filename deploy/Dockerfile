@@ -1,8 +1,9 @@
 # Build from the top of the checkout: docker build --file deploy/Dockerfile --tag triptych .
 FROM nvcr.io/nvidia/tritonserver:26.06-py3
 
+# Triton compiles each GPU kernel's launcher as it starts, with a C compiler and Python's headers.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3-venv \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 # An environment of its own keeps NumPy 1 apart from the image's packages. Triton's Python backend

@@ -21,16 +21,17 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gpu_step import ROW
 from triptych.bench import gpu
-from triptych.bench.gpu_workloads import WORKLOADS, tiny_workload
+from triptych.bench.gpu_workloads import WORKLOADS
 from triptych_backend.runtime.cores import usable_cores
 from triptych_backend.runtime.device.hardware import gpu_name
 
 _ROOT = Path(__file__).parents[2]
+# The quickest first. Other test files import packages that an offline machine may lack.
+TEST_PATHS = ("tests/runtimes/test_kernels.py", "tests/gpu")
 _PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu", "-p", "no:cacheprovider"]
 _OUTCOME = re.compile(r"^(\S+::.+?) (PASSED|FAILED|ERROR|SKIPPED)\b", re.MULTILINE)
-_ROW = "row: "
-_ROUNDS = 2
 _MOST_TEST_PROCESSES = 8
 _SHARE_BEFORE_TIMING = 0.55
 _STOPPING_S = 3
@@ -63,10 +64,11 @@ class Report:
         first_deadline = self._began + _SHARE_BEFORE_TIMING * self._seconds
         with ThreadPoolExecutor(len(WORKLOADS) + _MOST_TEST_PROCESSES) as pool:
             exports = {
-                name: pool.submit(self._own_step, "prepare", name, scratch, first_deadline)
+                name: pool.submit(self._prepare, name, scratch, first_deadline)
                 for name in WORKLOADS
             }
-            _, listed = self._step("list the tests", [*_PYTEST, "--co", "-q"], first_deadline)
+            listing = [*_PYTEST, "--co", "-q", *TEST_PATHS]
+            _, listed = self._step("list the tests", listing, first_deadline)
             tests = [line for line in listed.splitlines() if "::" in line]
             self.values["tests"] = dict.fromkeys(tests, "not run")
             count = min(len(tests), _MOST_TEST_PROCESSES, max(1, usable_cores() // 2))
@@ -81,19 +83,28 @@ class Report:
             share = min(1, 1.5 / (len(ready) - number))
             self._own_step("measure", name, scratch, time.monotonic() + share * left)
 
+    def _prepare(self, name: str, scratch: Path, deadline: float) -> bool:
+        """A workload that fails the gate is timed all the same, and the report has both."""
+        is_ready = self._own_step("prepare", name, scratch, deadline)
+        if is_ready and WORKLOADS[name].gate_is_quick:
+            self._own_step("gate", name, scratch, deadline)
+        return is_ready
+
     def _own_step(self, kind: str, name: str, scratch: Path, deadline: float) -> bool:
-        command = [sys.executable, "-m", __spec__.name, "--step", kind, name, str(scratch / name)]
+        command = [sys.executable, "-m", "benchmarks.gpu_step", kind, name, str(scratch / name)]
         if self._tiny:
             command.append("--tiny")
-        return self._step(f"{kind} {name}", command, deadline)[0]
+        return self._step(f"{kind} {name}", command, deadline, max(1, usable_cores() // 3))[0]
 
-    def _step(self, name: str, command: list[str], deadline: float) -> tuple[bool, str]:
+    def _step(
+        self, name: str, command: list[str], deadline: float, threads: int = 1
+    ) -> tuple[bool, str]:
         began = time.monotonic()
-        outcome, output = run_until(command, deadline)
+        outcome, output = run_until(command, deadline, threads)
         step: dict[str, Any] = {"outcome": outcome, "seconds": round(time.monotonic() - began, 1)}
         if outcome != "ok":
             step["log"] = output[-_LOG_CHARS:]
-        rows = [line.removeprefix(_ROW) for line in output.splitlines() if line.startswith(_ROW)]
+        rows = [line.removeprefix(ROW) for line in output.splitlines() if line.startswith(ROW)]
         with self._lock:
             self.values["steps"][name] = step
             self.values["tests"] |= {test: word.lower() for test, word in _OUTCOME.findall(output)}
@@ -106,9 +117,10 @@ class Report:
         return outcome == "ok", output
 
 
-def run_until(command: list[str], deadline: float) -> tuple[str, str]:
+def run_until(command: list[str], deadline: float, threads: int = 1) -> tuple[str, str]:
     """Gives `ok`, `failed` or `timed out`, and all that it printed."""
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "COLUMNS": "300"}
+    environment["OMP_NUM_THREADS"] = str(threads)  # Many steps share the cores.
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
             command, cwd=_ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
@@ -128,26 +140,12 @@ def run_until(command: list[str], deadline: float) -> tuple[str, str]:
         return outcome, log.read()
 
 
-def _run_step(kind: str, name: str, folder: Path, tiny: bool) -> None:
-    workload = tiny_workload(name) if tiny else WORKLOADS[name]
-    if kind == "prepare":
-        gpu.prepare(workload, folder, verify=workload.gate_is_quick)
-        return
-    for row in gpu.measure(name, workload, folder, _ROUNDS):
-        print(f"\n{_ROW}{json.dumps(row)}")
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-report.json"))
     parser.add_argument("--seconds", type=float, default=455, help="for all the steps together")
     parser.add_argument("--tiny", action="store_true", help="tiny shapes, which need no GPU")
-    parser.add_argument("--step", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.step:
-        kind, name, folder = arguments.step
-        _run_step(kind, name, Path(folder), arguments.tiny)
-        return 0
     if not (arguments.tiny or gpu_name()):
         parser.error("torch sees no GPU; --tiny runs the same steps on the CPU")
     report = Report(arguments.out, arguments.seconds, arguments.tiny)

@@ -257,5 +257,5 @@ class _Job:
                 raise
             raise TriptychError(
                 f"{graph} does not run on {manifest.runtime} here; try another --runtime, or "
-                f"--set cuda_graphs=0 ({error})"
+                f"--set cuda_graphs=0 or gpu_kernels=0 ({error})"
             ) from error

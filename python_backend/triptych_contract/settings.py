@@ -11,6 +11,8 @@ from triptych_contract.errors import TriptychError, quote
 OVERRIDES_VARIABLE = "TRIPTYCH_SET"
 # And in this one, how many exports with a language model share the machine's memory.
 LANGUAGE_MODELS_VARIABLE = "TRIPTYCH_LANGUAGE_MODELS"
+# However little memory is free, a cache of the default size holds one sequence of this length.
+LEAST_CACHE_TOKENS = 16384
 _MIB = 2**20
 _MOST_COPIES = 64
 
@@ -44,6 +46,7 @@ class Settings:
     prefix_cache_bytes: int = _setting(-1, least=-1, most=2**40)
     draft_tokens: int = _setting(-1, least=-1, most=31)
     cuda_graphs: int = _setting(1, least=0, most=1)
+    gpu_kernels: int = _setting(1, least=0, most=1)
     threads: int = _setting(0, least=0, most=1024)
     tensor_parallel: int = _setting(1, most=_MOST_COPIES)
     pipeline_parallel: int = _setting(1, most=_MOST_COPIES)

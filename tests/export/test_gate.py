@@ -152,7 +152,7 @@ def test_real_weights_in_int8_have_every_projection_converted_and_pass(tmp_path,
 def test_starter_defaults_to_int8_that_passes_the_gate(starter_repository):
     manifest = read_manifest(starter_repository, "starter")
     precisions = manifest.precisions
-    assert [one.passed for one in manifest.fidelity] == [True] * 8
+    assert [one.passed for one in manifest.fidelity] == [True] * 10
     assert precisions["language_model"][:4] == precisions["vision_tower"][:4] == "int8"
 
 
@@ -184,7 +184,7 @@ def test_mixed_rows_pass_the_gate_and_are_really_rounded(tmp_path, monkeypatch):
     source = tiny.save_gpt2(tmp_path / "lm", spread=0.05)
     manifest = export(str(source), tmp_path / "m", ExportOptions(random_weights=True))
     assert manifest.precisions["language_model"].endswith("by mixed rows in blocks, head")
-    assert [1e-3 < one.value < one.limit for one in manifest.fidelity] == [True] * 2
+    assert [1e-3 < one.value < one.limit for one in manifest.fidelity] == [True] * 4
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """A stored repository gives the answers that it gave when its fixture was recorded.
 
 `answers.json` has them. `v3/devices` has T5 and experts on `torch`, the settings that an export for
-an H100 stored, and a TensorRT export. `v4` has engines before a language model on `torch`. An engine
-fits one TensorRT build, so only its graphs are kept, and the engines are built from them again.
+an H100 stored, and a TensorRT export. `v4` has engines before a language model on `torch`.
+An engine fits one TensorRT build, so only its graphs are kept, and the engines are built again.
 """
 
 import json

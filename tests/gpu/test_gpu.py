@@ -13,6 +13,7 @@ from support.stepping import Bench
 from triptych import TriptychError
 from triptych_backend.engine.sampling import Sampling
 from triptych_backend.runtime.device.hardware import gpu_name
+from triptych_backend.runtime.torch import kernel_steps
 from triptych_export.engines.building import installed_tensorrt
 from triptych_export.export import ExportOptions, export
 from triptych_export.samples import drawings, random_weights
@@ -96,6 +97,20 @@ def test_a_seed_gives_the_tokens_that_it_gives_on_the_cpu(runtime, tiny_export, 
     for bench in (Bench(tiny_export(runtime)), Bench(eyes_repository)):
         found.append(bench.generate([1, 2], 30, sampling=sampling, eos_ids=[7], min_tokens=30))
         bench.drain()
+    assert found[0].ids == found[1].ids
+
+
+def test_after_a_capture_that_cuda_refuses_plain_torch_serves(runtime, tiny_export, caplog):
+    if runtime != "torch":
+        pytest.skip("only the paged path has kernels")
+    plain, likeliest = Bench(tiny_export(runtime), gpu_kernels=0), kernel_steps.likeliest_tokens
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel_steps, "likeliest_tokens", lambda x: likeliest(x + x[0, 0].item()))
+        fallen_back = Bench(tiny_export(runtime))
+    assert "a capture failed" in caplog.text
+    found = [bench.generate([1, 2, 3], 20) for bench in (plain, fallen_back)]
+    plain.drain()
+    fallen_back.drain()
     assert found[0].ids == found[1].ids
 
 

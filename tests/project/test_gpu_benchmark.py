@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -20,18 +21,18 @@ def test_the_report_runs_every_step_at_tiny_shapes(tmp_path):
     assert len(report["tests"]) > 80
     assert set(report["tests"].values()) == {"skipped"}
     ours = [row for row in report["rows"] if row["system"] == "torch fp32"]
-    assert (len(ours), len(report["rows"])) == (7, 9)
-    assert [row["passed_the_gate"] for row in ours] == [True] * 5 + [False] * 2
+    assert (len(ours), len(report["rows"])) == (8, 10)
+    assert {"gate gpt2", "gate llama-3.2-1b"} <= report["steps"].keys()
     assert all("paged cache" in row["notices"][0] and row["median"] > 0 for row in ours)
 
 
 def test_the_report_carries_on_past_a_failure(tmp_path, monkeypatch):
-    def run_until(command, deadline):
+    def run_until(command, deadline, threads):
         if "--co" in command:
             return "ok", "a.py::one\n"
         if "a.py::one" in command:
             return "failed", "a.py::one FAILED [100%]"
-        if command[4:6] == ["prepare", "gpt2"]:
+        if command[3:5] == ["prepare", "gpt2"]:
             return "failed", "out of memory"
         return ("timed out", 'row: {"median": 1}\nhung') if "measure" in command else ("ok", "")
 
@@ -42,6 +43,13 @@ def test_the_report_carries_on_past_a_failure(tmp_path, monkeypatch):
     assert (report.passed, written["tests"]) == (False, {"a.py::one": "failed"})
     assert written["steps"]["prepare gpt2"]["log"] == "out of memory"
     assert written["rows"] == [{"median": 1}] * 2
+
+
+def test_the_report_knows_where_every_gpu_test_is(root):
+    files = [one for one in root.glob("tests/*/test_*.py") if one != Path(__file__)]
+    marked = [str(one.relative_to(root)) for one in files if "mark.gpu" in one.read_text()]
+    assert marked
+    assert all(one.startswith(gpu_report.TEST_PATHS) for one in marked)
 
 
 def test_a_step_that_hangs_is_ended_and_its_output_kept():

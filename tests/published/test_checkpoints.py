@@ -256,11 +256,11 @@ def test_the_reference_that_streams_its_layers_equals_from_pretrained(
 @pytest.mark.parametrize(
     ("name", "key", "spoilt"),
     [
-        ("flan", "encoder.block.1.layer.1.DenseReluDense.wo.weight", [True] * 6),
+        ("flan", "encoder.block.1.layer.1.DenseReluDense.wo.weight", [True] * 8),
         (
             "flan",
             "decoder.block.1.layer.1.EncDecAttention.v.weight",
-            [True] * 3 + [False] * 2 + [True],
+            [True] * 3 + [False] * 2 + [True] * 3,
         ),
         ("itm", "vision_projection.weight", [True, False, True]),
         ("itm", "text_projection.weight", [False, True, True]),

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,10 +13,12 @@ from support.tiny import redraw
 from triptych_backend.runtime.attention.backend import PagedCache
 from triptych_backend.runtime.attention.plain import PlainAttention
 from triptych_backend.runtime.device.hardware import gpu_name, open_device
+from triptych_backend.runtime.sampling import SamplingParams, draw_token
 from triptych_backend.runtime.torch.kernel_check import batch_of, kernel_attention
 from triptych_backend.runtime.torch.kernels.experts import GroupedExperts
 from triptych_backend.runtime.torch.kernels.gating import GatedLinear
 from triptych_backend.runtime.torch.kernels.norms import AddNorm
+from triptych_backend.runtime.torch.kernels.sampling import race
 from triptych_contract.settings import Settings
 from triptych_models.experts import Experts
 from triptych_models.ops import CausalAttention
@@ -141,6 +144,17 @@ def test_grouped_experts(place, count, chosen, tokens, spread):
     check(GroupedExperts(experts)(x), expected, dtype)
 
 
+@pytest.mark.parametrize("vocab_size", [7, 300, 50257])
+def test_the_race_draws_what_the_host_draws(place, vocab_size):
+    device, _ = place
+    logits = 3 * torch.randn(12, vocab_size)
+    keys = np.random.default_rng(0).integers(0, 2**64, (12, 1), np.uint64)
+    params = [SamplingParams(temperature=1, key=key) for (key,) in keys.tolist()]
+    weights = (logits - logits.amax(1, keepdim=True)).exp().to(device.where)
+    found = race(weights, device.upload(keys.view(np.int64)))
+    assert found[:, 0].tolist() == list(map(draw_token, logits.numpy(), params))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_fits_a_small_gpus_shared_memory(capability, tmp_path):
@@ -155,7 +169,7 @@ def test_every_kernel_compiles_and_fits_a_small_gpus_shared_memory(capability, t
     )
     assert done.returncode == 0, done.stderr[-3000:]
     compiled = [line.split() for line in done.stdout.splitlines()]
-    kernels = ("store", "attend", "merge", "add_norm", "silu_gate", "grouped_product")
+    kernels = ("store", "attend", "merge", "add_norm", "silu_gate", "grouped_product", "race")
     assert {name for name, *_ in compiled} == {f"{name}_kernel" for name in kernels}
     assert min(int(cubin_bytes) for _, cubin_bytes, _ in compiled) > 0
     assert max(int(shared_bytes) for *_, shared_bytes in compiled) <= 99 * 1024

@@ -17,12 +17,14 @@ from triptych_backend.runtime.torch.kernel_check import batch_of, kernel_attenti
 from triptych_backend.runtime.torch.kernels.experts import GroupedExperts
 from triptych_backend.runtime.torch.kernels.gating import silu_gate
 from triptych_backend.runtime.torch.kernels.norms import AddNorm
+from triptych_backend.runtime.torch.kernels.sampling import race
 from triptych_models.experts import Experts
 from triptych_models.ops import CausalAttention
 
-# Heads, key heads, head size, whether it rotates, and the type: GPT-2, OPT-2.7B and Qwen2-7B.
+# Heads, key heads, head size, whether it rotates, and type: GPT-2, Llama 1B, OPT-2.7B and Qwen2-7B.
 ATTENTION = [
     (12, 12, 64, False, torch.float16),
+    (32, 8, 64, True, torch.float16),
     (32, 32, 80, False, torch.float32),
     (28, 4, 128, True, torch.bfloat16),
 ]
@@ -48,6 +50,7 @@ def main():
     triton.runtime.driver.set_active(AbsentGpu())
     triton.JITFunction.run = compile_only
     device = Device()
+    race(torch.zeros(2, 50257), torch.zeros(2, 1, dtype=torch.int64))
     for heads, kv_heads, size, rotary, dtype in ATTENTION:
         op = CausalAttention(0, heads, size, 0.1, kv_heads)
         for lengths in ([(9, 1)], [(0, 99), *[(9, 1)] * 40]):

@@ -194,6 +194,53 @@ def test_a_large_request_does_not_starve_in_an_endless_stream_of_small_ones(page
     assert steps_until(bench, is_answered) < 300
 
 
+@BOTH_CACHES
+def test_a_prompt_that_nearly_fills_the_cache_starts_under_steady_traffic(paged):
+    bench = stand_in(num_blocks=128, paged=paged)
+    small = [bench.generate([n], 40 + n) for n in range(8)]
+    bench.engine.step()
+    large = bench.generate([7] * 1900, 64)
+
+    def has_started():
+        while sum(not one.results or not one.results[-1].finish_reason for one in small) < 8:
+            small.append(bench.generate([len(small) % VOCAB], 40 + len(small) % 7))
+        return large.results
+
+    assert steps_until(bench, has_started) < 100
+
+
+@BOTH_CACHES
+def test_one_that_passed_gives_the_room_back_and_holds_nobody_out(paged):
+    bench = stand_in(num_blocks=128, paged=paged)
+    first = bench.generate([1] * 750, 150, stream=False)
+    bench.engine.step()
+    waiting, passing = bench.generate([2] * 1950, 5), bench.generate([3], 1000)
+    steps_until(bench, lambda: first.results)
+    assert passing.results
+    assert not waiting.results
+    short = bench.generate([4], 1)
+    assert steps_until(bench, lambda: short.results) <= 2
+    assert steps_until(bench, lambda: waiting.results) <= 10
+
+
+@BOTH_CACHES
+def test_a_short_request_does_not_wait_for_a_full_cache_to_overflow(paged):
+    bench = stand_in(num_blocks=96, paged=paged)
+    for n in range(3):
+        bench.generate([n], 1000)
+    steps_until(bench, lambda: bench.engine.blocks.num_free < 7)
+    short = bench.generate([4] * 100, 1)
+    assert steps_until(bench, lambda: short.results) <= 3
+
+
+def test_a_narrow_search_takes_places_from_a_wide_one():
+    bench = stand_in(num_blocks=1024)
+    bench.generate([1], 400, num_beams=32)
+    steps_until(bench, lambda: len(bench.engine.scheduler.running) == 32)
+    narrow = bench.generate([2], 1, num_beams=2)
+    assert steps_until(bench, lambda: narrow.results) <= 2
+
+
 def test_a_sequence_holds_the_blocks_that_it_uses_and_not_those_that_it_might():
     bench = stand_in(num_blocks=64)
     for n in range(20):

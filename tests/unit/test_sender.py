@@ -1,5 +1,6 @@
 import queue
 import threading
+from unittest import mock
 
 from triptych_backend.stages.sender import Outbox, Sender
 
@@ -64,3 +65,28 @@ def test_between_rounds_only_a_last_piece_leaves_and_nothing_is_lost(monkeypatch
     going_on.put(3)
     sender.close()
     assert replies[1].sent.get(timeout=30) == [2, 3]
+
+
+def test_a_request_with_many_responses_due_takes_turns_with_the_others():
+    class Many(Outbox):
+        num_streams = 3
+
+        def render(self, results):
+            for one in results:
+                yield one, one == "last"
+
+    class Noting:
+        def send(self, outputs, final=True):
+            sent.append(outputs)
+
+    sent, sender = [], mock.Mock()
+    many, other = Many(Noting(), sender), Lists(Noting(), sender)
+    for one in ("a", "b"):
+        many.put(one)
+    many.flush()
+    other.put("other")
+    many.put("last")
+    for outbox in (other, many, many, many):
+        outbox.flush()
+    assert sent == ["a", ["other"], "b", "last"]
+    assert sender.schedule.call_args == mock.call(many, False)

@@ -20,6 +20,9 @@ from triptych_contract.manifest import read_manifest
 from triptych_contract.runtimes import TORCH
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate import reference
+from triptych_export.gate.compare import RELATIVE_ERROR
+from triptych_export.gate.verify import verify
+from triptych_export.progress import say
 from triptych_export.sources import open_source
 
 _NAME = "timed"
@@ -31,18 +34,27 @@ def run_gpu_benchmark(rounds: int) -> dict[str, Any]:
     rows: list[Row] = []
     for name, workload in WORKLOADS.items():
         with tempfile.TemporaryDirectory() as scratch:
-            prepare(workload, Path(scratch), "auto", verify=True)
+            prepare(workload, Path(scratch), "auto", gated=True)
             rows += measure(name, workload, Path(scratch), rounds)
     return {"gpu": gpu_name(), "torch": torch.__version__, "rows": rows}
 
 
-def prepare(workload: Workload, folder: Path, runtime: str = TORCH.name, *, verify: bool) -> None:
+def prepare(workload: Workload, folder: Path, runtime: str = TORCH.name, *, gated: bool) -> None:
     """Draws the weights and exports them, into `folder`."""
     source = workload.save(folder / "checkpoint")
-    options = ExportOptions(_NAME, runtime, skip_verify=not verify, random_weights=True)
+    options = ExportOptions(_NAME, runtime, skip_verify=not gated, random_weights=True)
     export(str(source), folder / "models", options)
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def passes_the_gate(folder: Path) -> bool:
+    """Random weights have near ties everywhere, so only their relative errors are judged."""
+    (manifest,) = verify(folder / "models")
+    judged = [one for one in manifest.fidelity if one.name.endswith(RELATIVE_ERROR)]
+    for one in judged:
+        say(f"{one.name}: {one.value:.3g}, and must be {one.bound} {one.limit:g}")
+    return all(one.passed for one in judged)
 
 
 def measure(name: str, workload: Workload, folder: Path, rounds: int) -> Iterator[Row]:
@@ -51,18 +63,16 @@ def measure(name: str, workload: Workload, folder: Path, rounds: int) -> Iterato
     system = f"{manifest.runtime} {manifest.precisions['language_model']}"
     ports, began = Ports.free(), time.monotonic()
     with TritonServer([folder / "models"], ports, {"image_cache_bytes": 0}) as server:
-        facts = {
-            "passed_the_gate": bool(manifest.fidelity),
-            "start_s": time.monotonic() - began,
-            "notices": list(server.notices),
-        }
+        facts = {"start_s": time.monotonic() - began, "notices": list(server.notices)}
         for load in workload.loads:
             requests = [load.draw(generator) for _ in range(1 + rounds)]
             _, *timed = streams.run_rounds(ports.url(ports.grpc), _NAME, requests, load.clients)
             row = _row(name, load, system, [_figure(load, one) for one in timed])
-            lower_is_better = load.unit == MILLISECONDS
-            ratio = load.target / row["median"] if lower_is_better else row["median"] / load.target
-            yield row | {"target": load.target, "share_of_target": ratio, **facts}
+            if load.target:
+                ratio = row["median"] / load.target
+                share = 1 / ratio if load.unit == MILLISECONDS else ratio
+                row |= {"target": load.target, "share_of_target": share}
+            yield row | facts
     if compared := [load for load in workload.loads if load.beside_transformers]:
         source = open_source(str(folder / "checkpoint"))
         peer = reference.language_model(source.language_model.checkpoint)

@@ -27,7 +27,8 @@ class Load:
     requests: int
     prompt_tokens: tuple[int, int] | None
     new_tokens: tuple[int, int]
-    target: float
+    target: float | None = None
+    temperature: float = 0.0
     unit: str = TOKENS_PER_S
     beside_transformers: bool = False
 
@@ -36,7 +37,8 @@ class Load:
             return " to ".join(map(str, sorted(set(bounds))))
 
         prompt = f"{length(self.prompt_tokens)} in" if self.prompt_tokens else "a photo in"
-        return f"{prompt}, {length(self.new_tokens)} out, {self.clients} at once"
+        sampled = ", sampled" if self.temperature else ""
+        return f"{prompt}, {length(self.new_tokens)} out, {self.clients} at once{sampled}"
 
     def draw(self, generator: random.Random) -> list[Request]:
         """One round's requests. All prompts differ, so none comes from the prefix cache."""
@@ -44,7 +46,10 @@ class Load:
         drawings.stop_sign().resize(_PHOTO_SIZE).save(photo, "JPEG")
         requests = []
         for _ in range(self.requests):
-            request: Request = {"max_tokens": generator.randint(*self.new_tokens)}
+            request: Request = {
+                "max_tokens": generator.randint(*self.new_tokens),
+                "temperature": self.temperature,
+            }
             if self.prompt_tokens:
                 length = generator.randint(*self.prompt_tokens)
                 request["prompt"] = generator.choices(range(_LEAST_VOCABULARY), k=length)
@@ -73,6 +78,7 @@ WORKLOADS = {
             _SHORT(clients=1, requests=16, target=1800, beside_transformers=True),
             _SHORT(clients=64, requests=768, target=50_000, beside_transformers=True),
             _SHORT(clients=256, requests=2048, target=80_000),
+            _SHORT(clients=64, requests=512, temperature=0.8),
         ],
     ),
     "llama-3.2-1b": Workload(

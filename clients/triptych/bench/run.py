@@ -187,7 +187,11 @@ def _rows(
 
 def _footprint(repository: Path, ids: list[int]) -> dict[str, float]:
     ports, start = Ports.free(), time.perf_counter()
-    with TritonServer([repository], ports) as server, Client(ports.url(ports.grpc), 600) as client:
+    cache = {"cache_tokens": 16384}  # The default depends on the machine's memory.
+    with (
+        TritonServer([repository], ports, cache) as server,
+        Client(ports.url(ports.grpc), 600) as client,
+    ):
         return {
             "ready_s": time.perf_counter() - start,
             "idle_gb": memory.resident_bytes(server.pid) / 1e9,

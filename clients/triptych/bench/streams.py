@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing.synchronize import Barrier
 from typing import Any, NamedTuple
 
 from triptych.client import Client
@@ -12,6 +13,7 @@ from triptych.client import Client
 _CLIENTS_PER_PROCESS = 8
 _MOST_PROCESSES = 12
 _TIMEOUT_S = 120
+_together: Barrier
 
 # The arguments of `Client.stream`, by name.
 Request = dict[str, Any]
@@ -29,15 +31,11 @@ def run_rounds(
     """Each client sends its next request when its last one is answered."""
     count = min(_MOST_PROCESSES, -(-clients // _CLIENTS_PER_PROCESS))
     context, found = multiprocessing.get_context("spawn"), []
-    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
-        ready = manager.Barrier(count)
+    together = context.Barrier(count)
+    with ProcessPoolExecutor(count, context, _keep, (together,)) as pool:
         for requests in rounds:
-            runs = [
-                pool.submit(
-                    _run, url, model, requests[n::count], len(range(n, clients, count)), ready
-                )
-                for n in range(count)
-            ]
+            shares = [(requests[n::count], len(range(n, clients, count))) for n in range(count)]
+            runs = [pool.submit(_run, url, model, *share) for share in shares]
             timed = [one for run in runs for one in run.result()]
             starts, ends, num_tokens = zip(*timed, strict=True)
             median = statistics.median(end - start for start, end, _ in timed)
@@ -45,8 +43,14 @@ def run_rounds(
     return found
 
 
+def _keep(barrier: Barrier) -> None:
+    """A barrier can only be handed to a process as it starts."""
+    global _together
+    _together = barrier
+
+
 def _run(
-    url: str, model: str, requests: Sequence[Request], clients: int, ready: Any
+    url: str, model: str, requests: Sequence[Request], clients: int
 ) -> list[tuple[float, float, int]]:
     """Each request's start, its end and its tokens."""
 
@@ -58,5 +62,5 @@ def _run(
 
     with Client(url, _TIMEOUT_S) as client, ThreadPoolExecutor(clients) as pool:
         client.generate(model, [0], max_tokens=1)
-        ready.wait(_TIMEOUT_S)
+        _together.wait(_TIMEOUT_S)
         return list(pool.map(ask, requests))

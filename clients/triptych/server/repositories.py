@@ -18,7 +18,13 @@ from triptych_export.staging import finish_interrupted_export
 
 _ALWAYS_BUILT_IN = ("context_tokens", "tensor_parallel", "pipeline_parallel")
 # On a GPU these shape the engines, or decide whether the gate can run at all.
-_BUILT_IN = ("max_batch_sequences", "max_batch_tokens", "max_encoder_tokens", "cuda_graphs")
+_BUILT_IN = (
+    "max_batch_sequences",
+    "max_batch_tokens",
+    "max_encoder_tokens",
+    "cuda_graphs",
+    "gpu_kernels",
+)
 
 
 def resolve(

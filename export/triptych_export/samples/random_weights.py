@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
 
-from triptych_export.progress import track
+from triptych_export.progress import say
 from triptych_models import flow, gpt2, llama, opt, qformer, sam, vit
 from triptych_models.weight_map import WeightMap
 
@@ -144,19 +145,25 @@ def _save_tokenizer(folder: Path, vocab_size: int) -> dict[str, int]:
 
 def _save_weights(folder: Path, networks: Sequence[tuple[nn.Module, WeightMap]]) -> None:
     folder.mkdir(parents=True)
-    torch.manual_seed(0)
     shapes: dict[str, tuple[int, ...]] = {}
     for module, weight_map in networks:
         for name, stored in weight_map.parameters.items():
             shapes |= stored.shapes(module.get_parameter(name).shape)
-    keys, places = list(shapes), {}
-    for first in track(range(0, len(keys), _TENSORS_PER_SHARD), "Drawing random weights"):
-        shard = {}
-        for key in keys[first : first + _TENSORS_PER_SHARD]:
+    keys = list(shapes)
+    shards = [keys[n : n + _TENSORS_PER_SHARD] for n in range(0, len(keys), _TENSORS_PER_SHARD)]
+
+    def save_shard(number: int) -> None:
+        generator, tensors = torch.Generator().manual_seed(number), {}
+        for key in shards[number]:
             is_scale = len(shapes[key]) == 1 and key.endswith("weight")
-            shard[key] = torch.empty(shapes[key]).normal_(float(is_scale), 0.02).half()
-            places[key] = f"model-{first}.safetensors"
-        save_file(shard, folder / f"model-{first}.safetensors", {"format": "pt"})
+            drawn = torch.empty(shapes[key]).normal_(float(is_scale), 0.02, generator=generator)
+            tensors[key] = drawn.half()
+        save_file(tensors, folder / f"model-{number}.safetensors", {"format": "pt"})
+
+    say("Drawing random weights")
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # A generator uses one core.
+        list(pool.map(save_shard, range(len(shards))))
+    places = {key: f"model-{n}.safetensors" for n, shard in enumerate(shards) for key in shard}
     _save_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})
 
 

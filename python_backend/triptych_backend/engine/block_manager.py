@@ -7,7 +7,8 @@ that nobody holds stays findable until it is needed, and the oldest goes first.
 
 import hashlib
 from array import array
-from collections import Counter, OrderedDict
+from collections import OrderedDict
+from itertools import takewhile
 from typing import Any
 
 from triptych_backend.engine.sequence import Sequence
@@ -63,11 +64,15 @@ class BlockManager:
         num_shared = sum(block in self._references for block in prefix)
         return blocks_for(len(sequence.token_ids)) - num_shared
 
-    def num_freed_by(self, sequences: list[AnySequence], keeping: list[int]) -> int:
-        """If these were released, and the blocks in `keeping` taken up by another."""
-        held = Counter(block for one in sequences for block in one.blocks)
-        kept = set(keeping)
-        return sum(self._references[block] == held[block] for block in held if block not in kept)
+    def most_needed(self, sequence: AnySequence, prefix: list[int]) -> int:
+        """Like `num_needed`, but it still holds once others are released: see `least_freed_by`."""
+        num_shared = sum(self._references.get(block, 0) > 1 for block in prefix)
+        return blocks_for(len(sequence.token_ids)) - num_shared
+
+    def least_freed_by(self, sequence: AnySequence) -> int:
+        """Its last blocks, which it holds alone."""
+        own = takewhile(lambda block: self._references[block] == 1, reversed(sequence.blocks))
+        return len(list(own))
 
     def allocate(self, sequence: AnySequence, prefix: list[int]) -> None:
         """Give it blocks for all its tokens. `num_needed` of them must be free."""

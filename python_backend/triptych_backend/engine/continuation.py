@@ -63,20 +63,25 @@ class Piece:
 
 
 class Continuation:
-    def __init__(
-        self, prompt: Prompt, options: GenerationOptions, tokenizer: Tokenizer, index: int = 0
-    ) -> None:
+    def __init__(self, prompt: Prompt, options: GenerationOptions, tokenizer: Tokenizer) -> None:
         self._options = options
-        self._sampling = SamplingState(options.sampling, prompt.text, index)
+        self._sampling = SamplingState(options.sampling, prompt.text)
         self._history = as_history(prompt.text) if options.no_repeat else ""
         self._detokenizer = Detokenizer(tokenizer, prompt.text) if options.stop_words else None
         self._stops = StopScanner(options.stop_words)
         # Most requests take the likeliest token and nothing else, and skip all that.
         self.is_plain = self._sampling.is_greedy and not (options.min_tokens or options.no_repeat)
         self.num_tokens = 0
-        self._index = index
+        self._index = 0
         self._first_token_at = 0.0
-        self.piece = Piece(index)
+        self.piece = Piece()
+
+    def sibling(self, index: int) -> "Continuation":
+        """Another sample of the same prompt. This one must not have been written to."""
+        other = self.fork()
+        other._sampling, other.piece = self._sampling.for_sample(index), Piece(index)
+        other._index = index
+        return other
 
     def fork(self) -> "Continuation":
         other = copy(self)

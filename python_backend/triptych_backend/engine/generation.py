@@ -75,12 +75,12 @@ class GenerationJob(TextJob):
         listener: Listener[Piece],
     ) -> None:
         super().__init__(prompt, image_embeds, options, listener)
-        samples = [Continuation(prompt, options, tokenizer, n) for n in range(options.num_samples)]
-        self._continuations = {self._root: samples[0]}
-        self._unforked = samples[1:]
+        self._continuations = {self._root: Continuation(prompt, options, tokenizer)}
+        # The other samples, from their first draw until they are forked.
+        self._unforked: list[Continuation] = []
         self._proposers: dict[Sequence[Job], Proposer] = {}
         self._keeps_logits = options.logprobs or options.prompt_logprobs
-        self._root.runs_ahead = not self._unforked
+        self._root.runs_ahead = options.num_samples == 1
 
     def propose(self, sequence: Sequence[Job], least_chance: float, most: int) -> list[int]:
         options, num_written = self._options, self._continuations[sequence].num_tokens
@@ -96,9 +96,13 @@ class GenerationJob(TextJob):
         end_row = first_row + chunk.num_logits
         if self._keeps_logits and self._needs_logits(chunk):
             batch.kept_rows += range(first_row, end_row)
-        if not (chunk.is_last and self._options.max_tokens):
+        if not chunk.is_last:
             return
         continuation, drafts = self._continuations[chunk.sequence], chunk.drafts
+        if not continuation.num_tokens:
+            self._unforked = list(map(continuation.sibling, range(1, self._options.num_samples)))
+            if not self._options.max_tokens:
+                return
         if continuation.is_plain and not (drafts or self._unforked):
             batch.rows.append(end_row - 1)
             return

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
 
@@ -54,7 +54,7 @@ def score(logits: Floats, token_id: int, num_top: int) -> TokenScore:
 class SamplingState:
     """One sample's. Its random numbers are its own, so batching cannot change them."""
 
-    def __init__(self, options: Sampling, prompt_ids: Sequence[int], index: int = 0) -> None:
+    def __init__(self, options: Sampling, prompt_ids: Iterable[int], index: int = 0) -> None:
         """Sample `index` of a request draws as a request with that much added to its seed would."""
         self._options = options
         seed = None if options.seed is None else (options.seed + index) % 2**64
@@ -62,7 +62,9 @@ class SamplingState:
         # Of the next positions. A position keeps its key however often a draft tries it.
         self._keys: deque[int] = deque()
         # transformers' rule looks at the prompt and the output; OpenAI's two, at the output alone.
-        self._repeated = set(prompt_ids) if options.repetition_penalty != 1 else None
+        penalises = options.repetition_penalty != 1
+        self._in_prompt = frozenset(prompt_ids if penalises else ())
+        self._repeated: set[int] | None = set() if penalises else None
         counted = options.frequency_penalty or options.presence_penalty
         self._counts: Counter[int] | None = Counter() if counted else None
         self.is_greedy = self._random is None and self._repeated is None and self._counts is None
@@ -81,7 +83,7 @@ class SamplingState:
                 self._keys.append(self._random.getrandbits(64))
             params.key = self._keys[len(drafts)]
         if self._repeated is not None:
-            params.repeated = list(self._repeated.union(drafts) if drafts else self._repeated)
+            params.repeated = [*self._in_prompt, *(self._repeated.union(drafts) - self._in_prompt)]
         if self._counts is not None:
             counts = self._counts + Counter(drafts) if drafts else self._counts
             params.lowered = {
@@ -89,6 +91,10 @@ class SamplingState:
                 for token, count in counts.items()
             }
         return params
+
+    def for_sample(self, index: int) -> "SamplingState":
+        """A fresh one, which shares what is known of the prompt."""
+        return SamplingState(self._options, self._in_prompt, index)
 
     def fork(self) -> "SamplingState":
         """For a search, which draws nothing."""

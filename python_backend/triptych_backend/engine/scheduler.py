@@ -6,12 +6,15 @@ oldest request always gets to its end, and nobody starves.
 
 Requests start in the order of their arrival, and take turns in two ways. One that runs several
 sequences gives some up to one that runs none. And while the first in the queue waits for older
-requests to end, a later one may pass it, if the whole of its answer fits in what is free.
+requests to end, a later one may pass it, if the whole of its answer fits in what is free. That one
+is preempted if it is still there when the older ones have made room.
 """
 
 import heapq
 from bisect import insort
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -28,6 +31,19 @@ _MOST_HEADROOM = 0.2
 
 OwnRequest = TypeVar("OwnRequest", bound=Request)
 AnySequence = Sequence[Any]
+
+
+@dataclass
+class _Victims:
+    """Sequences that could be preempted, in the order in which they would be."""
+
+    sequences: list[AnySequence]
+    num_places: int
+    blocks: BlockManager
+
+    @cached_property
+    def num_blocks(self) -> int:
+        return sum(map(self.blocks.least_freed_by, self.sequences))
 
 
 class Scheduler(Generic[OwnRequest]):
@@ -131,49 +147,102 @@ class Scheduler(Generic[OwnRequest]):
 
     def _start_requests(self) -> bool:
         """Those that run nothing. False if one of them had no room."""
-        donors = [one for one in self.active if len(one.running) > one.min_sequences]
+        spare = self._spare_sequences()
         num_without_room = 0
         for request in list(self.queue):
-            if request.running or self._start(request, donors, is_passing=num_without_room > 0):
+            if request.running:
                 continue
-            num_without_room += 1
-            if num_without_room == 1 and self._only_younger_in_the_way(request):
-                break  # If more could pass it, it might never start.
+            is_first, preemptions = not num_without_room, self.num_preemptions
+            if not self._start(request, spare, is_first):
+                num_without_room += 1
             if num_without_room > _LOOK_AHEAD:
                 break
+            if self.num_preemptions != preemptions:
+                spare = self._spare_sequences()
         return not num_without_room
 
-    def _start(self, request: OwnRequest, donors: list[OwnRequest], is_passing: bool) -> bool:
+    def _start(self, request: OwnRequest, spare: _Victims, is_first: bool) -> bool:
         """False if it has no room. It may also be left waiting for its prefix, or removed."""
         sequence = request.waiting[0]
         if sequence.preempted_at == self._round:
             return False  # A step that has not been recorded yet may still concern it.
-        if request.width > 1:  # Two searches would only slow each other.
-            if _is_wide(request) and any(map(_is_wide, self.active)):
-                return False
-            donors = [one for one in donors if one.width == 1]
-        num_spare = sum(max(0, len(one.running) - one.min_sequences) for one in donors)
-        if self._num_claimed - num_spare + request.min_sequences > self._max_sequences:
+        if not (is_first or self._has_place(request, spare.num_places)):
             return False
         prefix, next_hash = self.blocks.find_prefix(sequence)
         if self._is_being_computed(next_hash):
             return True
-        headroom = self._headroom(sequence)
-        if is_passing:
-            headroom = max(headroom, _growth(sequence) * request.width)
-        shortfall = self.blocks.num_needed(sequence, prefix) + headroom - self.blocks.num_free
-        if shortfall > 0 and shortfall > self.blocks.num_freed_by(_spare(donors), keeping=prefix):
+        victims: list[AnySequence] | None = []
+        if not self._may_start(sequence, prefix, is_first):
+            victims = self._choose_victims(sequence, prefix, spare, is_first)
+        if victims is None:
             return False
         if not self._still_wanted(request):
             return True
-        while not self._fits(sequence, prefix, headroom):
-            donor = max(donors, key=lambda one: len(one.running) - one.min_sequences, default=None)
-            if donor is None or len(donor.running) <= donor.min_sequences:
-                return False
-            self._preempt(_least_needed_first(donor)[0])
-            prefix, _ = self.blocks.find_prefix(sequence)
+        for victim in victims:
+            if self._may_start(sequence, prefix, is_first):
+                break
+            if victim.is_running:
+                self._preempt(victim)
+                prefix, _ = self.blocks.find_prefix(sequence)
+        if not self._may_start(sequence, prefix, is_first):
+            return False
         self._admit(sequence, prefix)
         return True
+
+    def _may_start(self, sequence: AnySequence, prefix: list[int], is_first: bool) -> bool:
+        if _is_wide(sequence.request) and any(map(_is_wide, self.active)):
+            return False
+        return self._fits(sequence, prefix, self._headroom(sequence, len(self.running), is_first))
+
+    def _choose_victims(
+        self, sequence: AnySequence, prefix: list[int], spare: _Victims, is_first: bool
+    ) -> list[AnySequence] | None:
+        """Whom to preempt for it, in order. None unless that is sure to make room."""
+        request = sequence.request
+        wide = [one for one in self.active if _is_wide(one)] if _is_wide(request) else []
+
+        def suffice(victims: _Victims) -> bool:
+            num_left = len(self.running) - len(victims.sequences)
+            needed = self.blocks.most_needed(sequence, prefix)
+            needed += self._headroom(sequence, num_left, is_first)
+            return (
+                self._has_place(request, victims.num_places)
+                and needed <= self.blocks.num_free + victims.num_blocks
+            )
+
+        if spare.sequences and not wide and suffice(spare):
+            return spare.sequences
+        if not is_first or any(one.arrival < request.arrival for one in wide):
+            return None
+        # Those that passed it have had the room only for as long as it could not use it.
+        younger = [one for one in self.active if one.arrival > request.arrival]
+        if younger:
+            victims = self._all_of(younger)
+            if len(younger) == len(self.active) or suffice(victims):
+                return victims.sequences
+        # With the cache all but full, the youngest is about to be preempted anyway.
+        is_brief = blocks_for(sequence.max_length) <= _HEADROOM_BLOCKS
+        if is_brief and len(self.active) > 1 and not wide and self._has_place(request):
+            victims = self._all_of([max(self.active, key=attrgetter("arrival"))])
+            if victims.num_blocks > 2 * _HEADROOM_BLOCKS and suffice(victims):
+                return victims.sequences
+        return None
+
+    def _all_of(self, requests: list[OwnRequest]) -> _Victims:
+        youngest_first = sorted(requests, key=attrgetter("arrival"), reverse=True)
+        sequences = [one for request in youngest_first for one in _least_needed_first(request)]
+        return _Victims(sequences, sum(map(self._claim, requests)), self.blocks)
+
+    def _spare_sequences(self) -> _Victims:
+        """Those that requests run beyond their shares, taken from whoever has the most left."""
+        ranked = [
+            (rank, sequence)
+            for donor in self.active
+            if len(donor.running) > donor.min_sequences
+            for rank, sequence in enumerate(_least_needed_first(donor)[::-1][donor.min_sequences :])
+        ]
+        ranked.sort(key=lambda one: -one[0])
+        return _Victims([sequence for _, sequence in ranked], len(ranked), self.blocks)
 
     def _add_sequences(self) -> None:
         """What room is left goes to the requests that run the fewest."""
@@ -183,41 +252,29 @@ class Scheduler(Generic[OwnRequest]):
             sequence = request.waiting[0]
             if sequence.preempted_at != self._round:
                 prefix, next_hash = self.blocks.find_prefix(sequence)
-                fits = self._fits(sequence, prefix, self._headroom(sequence))
+                fits = self._fits(sequence, prefix, self._headroom(sequence, len(self.running)))
                 if fits and not self._is_being_computed(next_hash):
                     self._admit(sequence, prefix)
             if not (sequence.is_running and request.waiting):
                 wanting.remove(request)
 
-    def _only_younger_in_the_way(self, request: OwnRequest) -> bool:
-        """Blocks that are shared count several times, which errs on the waiting one's side."""
-        younger = [one for one in self.active if one.arrival > request.arrival]
-        older = (one for one in self.active if one.arrival < request.arrival)
-        if _is_wide(request) and any(map(_is_wide, older)):
-            return False
-        num_claimed = self._num_claimed - sum(map(self._claim, younger))
-        held = sum(len(sequence.blocks) for one in younger for sequence in one.running)
-        sequence = request.waiting[0]
-        num_needed = blocks_for(len(sequence.token_ids)) + self._headroom(sequence)
-        return (
-            num_claimed + request.min_sequences <= self._max_sequences
-            and num_needed <= self.blocks.num_free + held
-        )
-
-    def _headroom(self, sequence: AnySequence) -> int:
-        """Blocks that must stay free. One that is nearly done is gone before the rest need them."""
-        if _growth(sequence) <= 1:
-            return _growth(sequence) if self.running else 0
-        most = int(_MOST_HEADROOM * self.blocks.num_blocks)
-        return min(most, _HEADROOM_BLOCKS * len(self.running))
+    def _headroom(self, sequence: AnySequence, num_running: int, is_first: bool = True) -> int:
+        """Blocks that must stay free when it starts. One that passes another needs all its own."""
+        growth = blocks_for(sequence.max_length) - blocks_for(len(sequence.token_ids))
+        headroom = min(int(_MOST_HEADROOM * self.blocks.num_blocks), _HEADROOM_BLOCKS * num_running)
+        if growth <= 1:  # It is gone before the others need its blocks.
+            headroom = min(growth, num_running)
+        return headroom if is_first else max(headroom, growth * sequence.request.width)
 
     def _fits(self, sequence: AnySequence, prefix: list[int], headroom: int) -> bool:
         num_needed = self.blocks.num_needed(sequence, prefix) + headroom
         return self._has_place(sequence.request) and num_needed <= self.blocks.num_free
 
-    def _has_place(self, request: Request) -> bool:
+    def _has_place(self, request: Request, num_given_up: int = 0) -> bool:
         claim = max(len(request.running) + 1, request.min_sequences)
-        return self._num_claimed - self._claim(request) + claim <= self._max_sequences
+        return (
+            self._num_claimed - num_given_up - self._claim(request) + claim <= self._max_sequences
+        )
 
     def _may_grow(self, request: Request) -> bool:
         """Past its own share, a request takes no place that an older one is waiting for."""
@@ -296,22 +353,12 @@ class Scheduler(Generic[OwnRequest]):
             self.queue.remove(request)
 
 
-def _growth(sequence: AnySequence) -> int:
-    """How many more blocks it could come to need."""
-    return blocks_for(sequence.max_length) - blocks_for(len(sequence.token_ids))
-
-
 def _least_needed_first(request: Request) -> list[AnySequence]:
     """Its running sequences: the beams that have done their part, and then youngest first."""
     youngest_first = list(reversed(request.running))
     if request.width == 1:
         return youngest_first
     return sorted(youngest_first, key=lambda one: one.num_uncomputed > 0)
-
-
-def _spare(donors: Iterable[Request]) -> list[AnySequence]:
-    """The sequences that these run beyond their shares."""
-    return [one for donor in donors for one in _least_needed_first(donor)[: -donor.min_sequences]]
 
 
 def _is_wide(request: Request) -> bool:

@@ -32,8 +32,11 @@ class SlotBlockManager(BlockManager):
     def num_needed(self, sequence: AnySequence, prefix: list[int]) -> int:
         return blocks_for(len(sequence.token_ids))
 
-    def num_freed_by(self, sequences: list[AnySequence], keeping: list[int]) -> int:
-        return sum(len(one.blocks) for one in sequences)
+    def most_needed(self, sequence: AnySequence, prefix: list[int]) -> int:
+        return self.num_needed(sequence, prefix)
+
+    def least_freed_by(self, sequence: AnySequence) -> int:
+        return len(sequence.blocks)
 
     def allocate(self, sequence: AnySequence, prefix: list[int]) -> None:
         # Whoever holds a block also has the content of all those before it.

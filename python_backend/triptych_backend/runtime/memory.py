@@ -8,14 +8,14 @@ import psutil
 
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE, blocks_for
 from triptych_backend.runtime.protocol import Export
-from triptych_contract.settings import LANGUAGE_MODELS_VARIABLE, Settings
+from triptych_contract import layout
+from triptych_contract.settings import LANGUAGE_MODELS_VARIABLE, LEAST_CACHE_TOKENS, Settings
 
 # Of the memory that is free once the weights are loaded. A host's is shared with more programs.
 HOST_SHARE = 0.25
 GPU_SHARE = 0.6
-# However little is free, one sequence may be this long if the model's context is.
-_LEAST_TOKENS = 8192
 _PREFIX_CACHE_BYTES = 128 * 2**20
+_GPU_STAGE_BYTES = 3 * 2**29  # Beside its weights: a CUDA context, and its graphs' buffers.
 # cgroup v2, then v1: the file with the limit, the file with the use, and its line for memory that
 # cannot be reclaimed.
 _CGROUP_FILES = (
@@ -47,8 +47,18 @@ def cache_blocks(export: Export, token_bytes: int, available_bytes: float) -> in
         fitting = int(available_bytes / (models * instances * token_bytes))
         whole_context = blocks_for(export.context_tokens) * BLOCK_SIZE
         useful = settings.max_batch_sequences * whole_context
-        tokens = min(useful, max(fitting, min(export.context_tokens, _LEAST_TOKENS)))
+        tokens = min(useful, max(fitting, min(export.context_tokens, LEAST_CACHE_TOKENS)))
     return blocks_for(tokens)
+
+
+def vision_gpu_bytes(export: Export) -> int:
+    """What a vision stage on the language model's GPU needs. It may not have loaded yet."""
+    settings = export.settings
+    if not export.manifest.vision or settings.vision_device != settings.language_device:
+        return 0
+    folder = layout.version_folder(export.repository, export.manifest.name, layout.VISION_ENCODER)
+    files = [*folder.glob(f"*{layout.ENGINE_SUFFIX}"), *folder.glob("*.safetensors")]
+    return settings.vision_instances * (_GPU_STAGE_BYTES + sum(one.stat().st_size for one in files))
 
 
 def prefix_blocks(settings: Settings, token_bytes: int, default: int | None = None) -> int:

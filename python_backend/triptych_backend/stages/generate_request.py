@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from triptych_backend.engine.continuation import GenerationOptions
 from triptych_backend.engine.repeats import NoRepeat
 from triptych_backend.engine.sampling import Sampling
+from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.stages.inputs import Inputs
 from triptych_backend.stages.items import Item, Picture
 from triptych_backend.stages.prompts import Prompts, read_truncate
@@ -58,7 +59,7 @@ def read_generation(
     return item, GenerationOptions(
         vocab_size=language.vocab_size,
         num_samples=num_samples,
-        num_beams=_num_beams(inputs, sampling, item.num_rows + max_tokens, prompts.cache_tokens),
+        num_beams=_num_beams(inputs, sampling, item.num_rows, max_tokens, prompts),
         length_penalty=inputs.number("length_penalty", 1.0, least=-10, most=10),
         no_repeat=_no_repeat(inputs, language),
         max_tokens=max_tokens,
@@ -80,7 +81,9 @@ def read_cache_salt(inputs: Inputs) -> bytes:
     return salt
 
 
-def _num_beams(inputs: Inputs, sampling: Sampling, longest: int, cache_tokens: int) -> int:
+def _num_beams(
+    inputs: Inputs, sampling: Sampling, num_prompt: int, max_tokens: int, prompts: Prompts
+) -> int:
     count, settings = inputs.integer("num_beams", 1, least=1), inputs.settings
     if count > 1 and sampling.temperature:
         raise InvalidRequest("num_beams above 1 searches, and cannot sample; leave temperature out")
@@ -88,10 +91,13 @@ def _num_beams(inputs: Inputs, sampling: Sampling, longest: int, cache_tokens: i
         raise InvalidRequest(
             f"num_beams is {count}; max_batch_sequences is {settings.max_batch_sequences}"
         )
-    if count > 1 and 0 < cache_tokens < count * longest:
+    num_shared = num_prompt // BLOCK_SIZE * BLOCK_SIZE if prompts.cache_is_paged else 0
+    num_own = num_prompt + max_tokens - num_shared
+    if num_shared + count * num_own > prompts.cache_tokens:
+        shared = f", less the {num_shared} that they share" if num_shared else ""
         raise InvalidRequest(
-            f"num_beams ({count}) times the prompt plus max_tokens ({longest}) exceeds "
-            f"cache_tokens of {cache_tokens}; lower one of them"
+            f"num_beams ({count}) times the prompt plus max_tokens ({num_prompt + max_tokens}"
+            f"{shared}) exceeds cache_tokens of {prompts.cache_tokens}; lower one of them"
         )
     return count
 

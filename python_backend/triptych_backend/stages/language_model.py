@@ -48,7 +48,7 @@ class LanguageModelStage:
         self._chat = Chat(context, self._tokenizer)
         runner = Loader(context.export).runner()
         self._cache_tokens = runner.info.num_blocks * BLOCK_SIZE
-        self._prompts = Prompts(context, self._tokenizer, self._cache_tokens)
+        self._prompts = Prompts(context, self._tokenizer, runner.info)
         self._warm_up(runner)
         _log.info(
             "%s runs its language model with %s on %s, in a %s of %s tokens",
@@ -82,11 +82,7 @@ class LanguageModelStage:
             self._read_hidden_states(inputs, reply)
         elif "image" in inputs or "pixel_values" in inputs:
             self._image_workers.submit(reply, lambda: self._generate(inputs, reply))
-        elif (
-            inputs.num_bytes > _SMALL_BYTES
-            or "messages" in inputs
-            or inputs.integer("n", 1, least=1, most=tensors.MAX_SAMPLES) > 1
-        ):
+        elif inputs.num_bytes > _SMALL_BYTES or "messages" in inputs:
             self._readers.submit(reply, lambda: self._generate(inputs, reply))
         else:
             self._generate(inputs, reply)

@@ -15,11 +15,14 @@ from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.engine.job import image_digest
 from triptych_backend.engine.prompt import ImageSpan, Prompt
 from triptych_backend.media.images import check_size
+from triptych_backend.runtime.cache_ops import BLOCK_SIZE
+from triptych_backend.runtime.protocol import RunnerInfo
 from triptych_backend.stages.context import Context
 from triptych_backend.stages.inputs import Inputs, item_name, strings
 from triptych_backend.stages.items import NO_SPAN, Item, Picture
 from triptych_backend.stages.page_prompts import image_place, with_page
 from triptych_contract.errors import InvalidRequest, TriptychError, quote
+from triptych_contract.settings import LEAST_CACHE_TOKENS
 
 TEXT_INPUTS = ("text_input", "input_ids")
 IMAGE_INPUTS = ("image", "pixel_values", "image_embeds")
@@ -37,8 +40,10 @@ def preprocess_inputs(pictures: Sequence[Picture], first_item: int | None) -> Te
 
 
 class Prompts:
-    def __init__(self, context: Context, tokenizer: Tokenizer, cache_tokens: int = 0) -> None:
-        """`cache_tokens` is the size of the language model's cache, in the stage that has it."""
+    def __init__(
+        self, context: Context, tokenizer: Tokenizer, runner: RunnerInfo | None = None
+    ) -> None:
+        """`runner` is the language model's, in the stage that has it."""
         self._manifest = context.manifest
         self._tokenizer = tokenizer
         vision = context.manifest.vision
@@ -58,9 +63,12 @@ class Prompts:
             context_tokens = wanted
         setting, most = "max_encoder_tokens", context.settings.max_encoder_tokens
         if context.manifest.generates:
-            setting, most = "cache_tokens", context.settings.cache_tokens or cache_tokens
+            # Another stage knows only the size that the cache has at least.
+            size = runner.num_blocks * BLOCK_SIZE if runner else LEAST_CACHE_TOKENS
+            setting, most = "cache_tokens", context.settings.cache_tokens or size
+        self.cache_is_paged = runner is not None and runner.paged
         self.cache_tokens = most
-        self.max_rows: int = min(context_tokens, most or context_tokens)
+        self.max_rows: int = min(context_tokens, most)
         whose = "the context" if self.max_rows == context_tokens else setting
         self.limit_text = f"{whose} of {self.max_rows}"
 

@@ -36,7 +36,8 @@ class TextOutbox(Outbox[Piece]):
         self._fresh_detokenizer = Detokenizer(tokenizer, prompt.text)
         # Of the samples that have sent something.
         self._detokenizers: dict[int, Detokenizer] = {}
-        self._num_unfinished = options.num_samples
+        self._prompt_outputs: Tensors | None = None
+        self._num_unfinished = self.num_streams = options.num_samples
 
     def can_wait(self, result: Piece) -> bool:
         return result.index in self._detokenizers and not result.finish_reason
@@ -77,10 +78,14 @@ class TextOutbox(Outbox[Piece]):
         if self._options.logprobs:
             outputs |= self._scores("", piece.token_ids, piece.scores)
         if self._options.prompt_logprobs and is_first:
-            text_ids = self._prompt.text
-            outputs["prompt_text"] = strings([self._tokenizer.decode(text_ids)])
-            outputs["prompt_token_ids"] = np.array(text_ids, np.int32)
-            outputs |= self._scores("prompt_", text_ids, piece.prompt_scores)
+            if self._prompt_outputs is None:  # They are the same for every sample.
+                ids = self._prompt.text
+                self._prompt_outputs = {
+                    "prompt_text": strings([self._tokenizer.decode(ids)]),
+                    "prompt_token_ids": np.array(ids, np.int32),
+                    **self._scores("prompt_", ids, piece.prompt_scores),
+                }
+            outputs |= self._prompt_outputs
         return outputs
 
     def _scores(self, prefix: str, ids: Sequence[int], scores: Sequence[TokenScore]) -> Tensors:

@@ -17,6 +17,8 @@ _LONGEST_PAUSE_S = 0.064
 
 
 class Flushable(Protocol):
+    num_streams: int
+
     def flush(self) -> None: ...
 
 
@@ -55,7 +57,8 @@ class Sender:
             while True:
                 now = time.monotonic()
                 if self._waiting and (self._closing or now >= self._next_round):
-                    pause = (len(self._waiting) - 1) * _PAUSE_PER_STREAM_S
+                    num_streams = sum(outbox.num_streams for outbox in self._waiting)
+                    pause = (num_streams - 1) * _PAUSE_PER_STREAM_S
                     self._next_round = now + min(pause, _LONGEST_PAUSE_S)
                     self._due |= self._waiting
                     self._waiting = {}
@@ -68,12 +71,15 @@ class Sender:
 class Outbox(Generic[Result]):
     """One request's results on their way out. Those that pile up leave as one response."""
 
+    num_streams = 1
+
     def __init__(self, reply: Reply, sender: Sender) -> None:
         self._reply = reply
         self._sender = sender
         self._lock = threading.Lock()
         self._results: list[Result] = []
         self._error: RequestError | None = None
+        self._unsent: Iterator[tuple[Tensors, bool]] | None = None
 
     def render(self, results: list[Result]) -> Iterator[tuple[Tensors, bool]]:
         """The responses for these results, each with whether it is the last."""
@@ -99,12 +105,21 @@ class Outbox(Generic[Result]):
         return self._error is not None or self._reply.cancelled()
 
     def flush(self) -> None:
+        """After a response that may not be the last that is due, other requests get their turn."""
         with self._lock:
-            results, self._results, error = self._results, [], self._error
+            error = self._error
+            if self._unsent is None and self._results:
+                self._unsent, self._results = self.render(self._results), []
         try:
-            for outputs, is_last in self.render(results) if results else ():
+            for outputs, is_last in self._unsent or ():
                 self._reply.send(outputs, is_last)
+                if self.num_streams > 1 and not (is_last or error):
+                    self._sender.schedule(self)
+                    return
         except Exception as failure:
             error = self._error = as_request_error(failure)
+        self._unsent = None
         if error:
             self._reply.fail(error)
+        elif self.num_streams > 1 and self._results:  # They came while the others were leaving.
+            self._sender.schedule(self, all(map(self.can_wait, self._results)))

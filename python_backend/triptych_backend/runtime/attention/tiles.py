@@ -19,8 +19,8 @@ _SHORT_ROWS = 16
 _LONG_ROWS = 64
 # Up to this many tokens, cutting a prompt into short tiles costs less than a second launch.
 _MOST_TOKENS_IN_SHORT_TILES = 16
-# With fewer programs than about a GPU has multiprocessors, each tile's keys are split among more.
-_WANTED_PROGRAMS = 128
+# With fewer programs than about two for each multiprocessor, a tile's keys are split among more.
+_WANTED_PROGRAMS = 256
 _MOST_SPLITS = 8
 
 

@@ -26,7 +26,7 @@ def gpu_name() -> str | None:
 
 def open_device(settings: Settings) -> "Device":
     if gpu_name():
-        return Gpu(bool(settings.cuda_graphs))
+        return Gpu(captures=bool(settings.cuda_graphs), runs_kernels=bool(settings.gpu_kernels))
     torch.set_num_threads(settings.threads or usable_cores())
     return Device()
 
@@ -61,9 +61,9 @@ class Device:
     works_apart = False  # Whether it runs queued work while the host goes on.
     runs_kernels = False  # Those in the Triton language.
 
-    def cache_bytes(self) -> float:
-        """The share of its free memory that is for caches."""
-        return memory.HOST_SHARE * memory.free_host_bytes()
+    def cache_bytes(self, export: Export) -> float:
+        """The share of its free memory that is for caches. Ranks on one host divide it."""
+        return memory.HOST_SHARE * memory.free_host_bytes() / export.settings.ranks
 
     def active(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -102,12 +102,11 @@ class Gpu(Device):
     """Has a stream of its own: the default one cannot be captured, and TensorRT syncs on it."""
 
     works_apart = True
-    runs_kernels = True
 
-    def __init__(self, captures: bool) -> None:
+    def __init__(self, captures: bool, runs_kernels: bool) -> None:
         self.where = torch.device("cuda", torch.cuda.current_device())
         self.name = torch.cuda.get_device_name()
-        self.captures = captures
+        self.captures, self.runs_kernels = captures, runs_kernels
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
         self.stream_handle = self._stream.cuda_stream
@@ -115,10 +114,10 @@ class Gpu(Device):
         torch.backends.cuda.enable_cudnn_sdp(False)
         torch.backends.cudnn.allow_tf32 = False
 
-    def cache_bytes(self) -> float:
+    def cache_bytes(self, export: Export) -> float:
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info()
-        return memory.GPU_SHARE * free
+        return memory.GPU_SHARE * (free - memory.vision_gpu_bytes(export))
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -160,6 +159,9 @@ class Gpu(Device):
         try:
             with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
                 result = work()
+        except Exception:
+            self._pool = torch.cuda.graph_pool_handle()  # The allocator may never close this one.
+            raise
         finally:
             gc.enable()
         return _Replay(graph, work, result)

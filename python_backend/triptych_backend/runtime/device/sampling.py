@@ -28,6 +28,9 @@ from triptych_backend.runtime.sampling import (
 
 _NO_DRAFT = -3
 
+# weights [draws, vocab], keys [draws, 1] -> tokens [draws, 1].
+Race = Callable[[Tensor, Tensor], Tensor]
+
 
 class Activations(NamedTuple):
     """What a forward pass leaves on the device. They last until the next one.
@@ -50,6 +53,7 @@ def likeliest_tokens(logits: Tensor) -> Tensor:
 class DeviceSampler:
     def __init__(self, max_sequences: int, device: Device) -> None:
         self._device = device
+        self.race: Race = race
         # By a sequence's index: the token that `PENDING` stands for.
         self.last_tokens = torch.zeros(max_sequences, dtype=torch.int64, device=device.where)
 
@@ -83,8 +87,8 @@ class DeviceSampler:
         rows, special, carried, seq_indices = device.upload(numbers).split([*sizes, sizes[-1]])
         tokens = computed.likeliest[rows]
         if batch.params:
-            drawn = draw_tokens(computed.logits[rows[special]], list(batch.params.values()), device)
-            tokens[special] = drawn
+            logits, params = computed.logits[rows[special]], list(batch.params.values())
+            tokens[special] = _draw_tokens(logits, params, self.race, device)
         if batch.drafts:
             tokens = self._verify(tokens, batch)
         if batch.carried:
@@ -109,7 +113,9 @@ def _as_array(tensor: Tensor | None) -> Floats:
     return np.empty((0, 0), np.float32) if tensor is None else tensor.float().numpy().copy()
 
 
-def draw_tokens(logits: Tensor, params: Sequence[SamplingParams], device: Device) -> Tensor:
+def _draw_tokens(
+    logits: Tensor, params: Sequence[SamplingParams], race: Race, device: Device
+) -> Tensor:
     """logits [draws, vocab], which are overwritten -> tokens."""
     _penalise(logits, params, device)
     _apply_bitmasks(logits, params, device)
@@ -127,13 +133,15 @@ def draw_tokens(logits: Tensor, params: Sequence[SamplingParams], device: Device
             top_k = column(kept, np.int64)
             least = logits.topk(max(kept)).values.gather(1, (top_k - 1).clamp(min=0))
             weights.masked_fill_((logits < least) & (top_k > 0), 0)
-        if any(one.top_p < 1 for one in params):
-            top_p = column([one.top_p for one in params], np.float64)
-            falling = weights.sort(descending=True).values
+        top_ps = {row: one.top_p for row, one in enumerate(params) if one.top_p < 1}
+        if top_ps:
+            rows, top_p = device.upload(np.array([*top_ps])), column([*top_ps.values()], np.float64)
+            some = weights[rows]
+            falling = some.sort(descending=True).values
             mass = falling.cumsum(-1, dtype=torch.float64)
             last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=vocab - 1)
-            weights.masked_fill_((weights < falling.gather(1, last)) & (top_p < 1), 0)
-        drawn = _race(weights, column([_signed(one.key) for one in params], np.int64))
+            weights[rows] = some.masked_fill_(some < falling.gather(1, last), 0)
+        drawn = race(weights, column([_signed(one.key) for one in params], np.int64))
         tokens = torch.where(temperature > 0, drawn, tokens)
     return tokens.masked_fill(~best.isfinite(), NOT_FINITE)[:, 0]
 
@@ -168,7 +176,7 @@ def _apply_bitmasks(logits: Tensor, params: Sequence[SamplingParams], device: De
     logits[rows] = logits[rows].masked_fill(banned, -torch.inf)
 
 
-def _race(weights: Tensor, keys: Tensor) -> Tensor:
+def race(weights: Tensor, keys: Tensor) -> Tensor:
     weights = functional.pad(weights, (0, -weights.shape[1] % GROUP_TOKENS))
     sums = weights.view(len(weights), -1, GROUP_TOKENS).sum(-1)
     groups, places = (torch.arange(n, device=keys.device) for n in (sums.shape[1], GROUP_TOKENS))

@@ -1,12 +1,13 @@
 """Whether steps run on kernels. They are tried at load, and plain torch takes over on failure."""
 
+import gc
 import logging
 from collections.abc import Callable
 from typing import Protocol
 
 from triptych_backend.runtime.batch import ForwardBatch
-from triptych_backend.runtime.device.sampling import Activations
-from triptych_backend.runtime.protocol import Export
+from triptych_backend.runtime.device.sampling import Activations, Race
+from triptych_backend.runtime.protocol import DeviceLost, Export
 from triptych_backend.runtime.torch.plain_steps import PagedModel, PlainSteps
 
 _log = logging.getLogger(__name__)
@@ -17,6 +18,7 @@ AllAgree = Callable[[bool], bool]
 
 class Steps(Protocol):
     description: str
+    race: Race
 
     def run(self, batch: ForwardBatch) -> Activations: ...
 
@@ -26,6 +28,10 @@ def choose_steps(model: PagedModel, export: Export, all_agree: AllAgree) -> Step
         return PlainSteps(model)
 
     def report(cause: object) -> None:
+        try:
+            model.device.mark()()
+        except DeviceLost as error:  # After an illegal address, nothing runs in this process.
+            raise DeviceLost(f"{cause}; --set gpu_kernels=0 serves without the kernels") from error
         _log.warning(
             "%s goes on with plain torch attention on %s, which is slower, because %s",
             export.manifest.name,
@@ -51,6 +57,8 @@ def choose_steps(model: PagedModel, export: Export, all_agree: AllAgree) -> Step
     except Exception as error:
         report(f"a capture failed: {error!r}")
         steps = None
-    if not all_agree(steps is not None) or steps is None:
-        return PlainSteps(model)
-    return steps
+    if all_agree(steps is not None) and steps is not None:
+        return steps
+    del steps
+    gc.collect()  # The buckets' graphs and buffers lie in reference cycles.
+    return PlainSteps(model)

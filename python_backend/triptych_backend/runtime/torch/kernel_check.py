@@ -15,11 +15,13 @@ from triptych_backend.runtime.attention.plain import PlainAttention
 from triptych_backend.runtime.attention.tiles import TILE_FIELDS, fill_tiles, tile_shapes
 from triptych_backend.runtime.batch import ForwardBatch
 from triptych_backend.runtime.cache_ops import blocks_for
+from triptych_backend.runtime.device import sampling as plain_sampling
 from triptych_backend.runtime.device.hardware import Device
 from triptych_backend.runtime.protocol import Export
 from triptych_backend.runtime.torch.kernels.experts import GroupedExperts
 from triptych_backend.runtime.torch.kernels.gating import silu_gate
 from triptych_backend.runtime.torch.kernels.norms import AddNorm
+from triptych_backend.runtime.torch.kernels.sampling import race
 from triptych_backend.runtime.torch.plain_steps import PagedModel
 from triptych_contract.errors import InternalError
 from triptych_models import ops
@@ -104,3 +106,7 @@ def _results(model: PagedModel, width: int) -> Iterator[tuple[str, Tensor, Tenso
             yield "the experts' sum", GroupedExperts(module)(x), module(x)
     both = noise(3, 2 * width)
     yield "the gate", silu_gate(both), nn.functional.silu(both[:, :width]) * both[:, width:]
+    weights = noise(4, model.table.shape[0], dtype=torch.float32).exp()
+    keys = device.upload(np.array([[1], [-5], [2**62], [77]]))
+    same = race(weights, keys) == plain_sampling.race(weights, keys)
+    yield "the share of equal draws", same, torch.ones_like(same)

@@ -13,9 +13,10 @@ from triptych_backend.runtime.attention.tiles import TILE_FIELDS, fill_tiles, ti
 from triptych_backend.runtime.batch import ForwardBatch
 from triptych_backend.runtime.cache_ops import blocks_for
 from triptych_backend.runtime.device.embedding import embed
-from triptych_backend.runtime.device.sampling import Activations, likeliest_tokens
+from triptych_backend.runtime.device.sampling import Activations, Race, likeliest_tokens
 from triptych_backend.runtime.protocol import Export
 from triptych_backend.runtime.torch.fusion import fuse
+from triptych_backend.runtime.torch.kernels.sampling import race
 from triptych_backend.runtime.torch.plain_steps import PagedModel
 
 # The kernels are compiled for addresses at multiples of 16 bytes, and again for any others.
@@ -129,6 +130,7 @@ class KernelSteps:
         self.sizes = token_buckets(self._shared.max_tokens)
         self._buckets = [_Bucket(size, body, model, self._shared) for size in self.sizes]
         self.description = "attention kernels"
+        self.race: Race = race
 
     def warm_up(self) -> None:
         """Compiles every bucket's kernels, and captures it if the device does."""

@@ -33,9 +33,7 @@ class PagedRunner:
         self._device = device
         self._depth = settings.pipeline_parallel
         self._sampler = DeviceSampler(settings.max_batch_sequences, device)
-        # Ranks on one host share its memory, and on GPUs each has its own.
-        available = device.cache_bytes() / (1 if device.works_apart else settings.ranks)
-        num_blocks = memory.cache_blocks(export, network.token_bytes, available)
+        num_blocks = memory.cache_blocks(export, network.token_bytes, device.cache_bytes(export))
         self._cache = PagedCache(network.layers, num_blocks, network.types.products, device)
         model = PagedModel(
             network=network,
@@ -45,6 +43,7 @@ class PagedRunner:
             device=device,
         )
         self._steps = choose_steps(model, export, all_agree)
+        self._sampler.race = self._steps.race
         # A GPU's cache is all taken at once, so any free block may as well keep its prefix.
         every_free_block = num_blocks if device.works_apart else None
         whole_token_bytes = network.token_bytes * settings.ranks

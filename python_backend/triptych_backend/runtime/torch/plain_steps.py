@@ -11,7 +11,7 @@ from triptych_backend.runtime.attention.plain import PlainAttention
 from triptych_backend.runtime.batch import IMAGE, ForwardBatch
 from triptych_backend.runtime.device.embedding import Table, embed
 from triptych_backend.runtime.device.hardware import Device
-from triptych_backend.runtime.device.sampling import Activations, likeliest_tokens
+from triptych_backend.runtime.device.sampling import Activations, Race, likeliest_tokens, race
 from triptych_backend.runtime.torch.paged_network import PagedNetwork
 
 
@@ -45,6 +45,7 @@ class PlainSteps:
 
     def __init__(self, model: PagedModel) -> None:
         self._model = model
+        self.race: Race = race
 
     def run(self, batch: ForwardBatch) -> Activations:
         model, device = self._model, self._model.device

@@ -1,1 +1,1 @@
-"""Kernels in the Triton language for what lies between a decoder's matrix products."""
+"""Kernels in the Triton language for what lies between and after a decoder's matrix products."""
