@@ -89,7 +89,8 @@ def beside_a_baseline(baseline: str, rounds: int) -> Figures:
 
 def _first_tokens_s(client: Client, model: str, n: int, **request: Any) -> float:
     """Until each of the samples has its first token. The rest is then read to its end."""
-    began, started = time.perf_counter(), {}
+    began = time.perf_counter()
+    started: dict[int, float] = {}
     for piece in client.stream(model, n=n, max_tokens=8, **_SAMPLED, **request):
         started.setdefault(piece.index, time.perf_counter() - began)
     return max(started.values())

@@ -142,7 +142,7 @@ def test_real_weights_in_int8_have_every_projection_converted_and_pass(tmp_path,
     graph = onnx.load(tmp_path / "lm/1/language_model.onnx", load_external_data=False).graph
     fp32_bytes = 4 * (layers * 12 * 768**2 + 50257 * 768)
 
-    assert [one.passed for one in manifest.fidelity] == [True] * 5
+    assert [one.passed for one in manifest.fidelity] == [True] * 7
     kinds = Counter(node.op_type for node in graph.node)
     assert kinds["MatMulNBits"] + kinds["MatMulIntegerToFloat"] == 4 * layers + 1
     assert (tmp_path / "lm/1/language_model.onnx.data").stat().st_size < 0.35 * fp32_bytes

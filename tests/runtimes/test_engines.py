@@ -55,7 +55,7 @@ def test_a_corrupt_weight_fails_every_language_line(
     content[len(content) // 2 :][:20_000] = 0x44
     content.flush()
     (manifest,) = verify(copy, source=str(tiny_bridge))
-    assert [one.passed for one in manifest.fidelity] == [True] * 2 + [False] * 8
+    assert [one.passed for one in manifest.fidelity] == [True] * 2 + [False] * 9
 
 
 def test_the_parsers_own_error_is_reported(tmp_path):

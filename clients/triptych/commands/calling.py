@@ -84,7 +84,9 @@ def generate(
 
     def ask(rows: Sequence[Row]) -> list[Result]:
         answer = client.generate(model, **arguments(rows[0]))
-        fields = {k: v for k, v in dataclasses.asdict(answer).items() if v is not None}
+        # A row has an index of its own, and should not depend on what the cache held.
+        given = {**dataclasses.asdict(answer), "index": None, "num_cached_tokens": None}
+        fields = {name: value for name, value in given.items() if value is not None}
         return [Result([fields], [answer.text])]
 
     with Client(url) as client:
