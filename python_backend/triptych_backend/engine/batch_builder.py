@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from triptych_backend.arrays import Floats
+from triptych_backend.arrays import Floats, Ints
 from triptych_backend.engine.chunks import Chunk
 from triptych_backend.engine.job import Job
 from triptych_backend.runtime.batch import IMAGE, ForwardBatch
@@ -16,28 +16,32 @@ class BatchBuilder:
         self._tables = np.zeros((max_sequences, 1), np.int32)
 
     def build(self, chunks: list[Chunk[Job]]) -> ForwardBatch:
-        token_ids: list[int] = []
-        query_starts, starts, seq_indices = [0], [], []
-        image_embeds: list[Floats] = []
-        for chunk in chunks:
-            sequence, start = chunk.sequence, chunk.start
-            ids = sequence.token_ids[start : chunk.end]
-            if sequence.prompt.images:
-                image_embeds += _mark_images(chunk, ids)
+        sequences = [chunk.sequence for chunk in chunks]
+        for sequence in sequences:
             if sequence.table_changed:
                 self._update_table(sequence.index, sequence.blocks)
                 sequence.table_changed = False
-            token_ids += ids
-            token_ids += chunk.drafts
-            query_starts.append(len(token_ids))
-            starts.append(start)
-            seq_indices.append(sequence.index)
+        starts = np.array([chunk.start for chunk in chunks], np.int32)
+        counts = np.array([chunk.end + len(chunk.drafts) for chunk in chunks], np.int32) - starts
+        bounds = np.zeros(len(chunks) + 1, np.int32)
+        counts.cumsum(out=bounds[1:])
+        positions = np.arange(bounds[-1], dtype=np.int32) + (starts - bounds[:-1]).repeat(counts)
 
-        bounds, indices = np.array(query_starts, np.int32), np.array(seq_indices, np.int32)
-        shifts = np.array(starts, np.int32) - bounds[:-1]
-        positions = np.arange(len(token_ids), dtype=np.int32) + shifts.repeat(np.diff(bounds))
+        # Most chunks are one generated token, and are all filled in at once.
+        token_ids = np.empty_like(positions)
+        token_ids[bounds[:-1]] = [chunk.sequence.token_ids[chunk.start] for chunk in chunks]
+        for place in np.flatnonzero(counts > 1).tolist():
+            chunk = chunks[place]
+            ids = chunk.sequence.token_ids[chunk.start : chunk.end]
+            token_ids[bounds[place] : bounds[place + 1]] = [*ids, *chunk.drafts]
+        image_embeds: list[Floats] = []
+        for place, sequence in enumerate(sequences):
+            if sequence.prompt.images and chunks[place].start < sequence.prompt.images[-1].end:
+                image_embeds += _mark_images(chunks[place], token_ids[bounds[place] :])
+
+        indices = np.array([sequence.index for sequence in sequences], np.int32)
         return ForwardBatch(
-            token_ids=np.array(token_ids, np.int32),
+            token_ids=token_ids,
             positions=positions,
             query_starts=bounds,
             seq_indices=indices,
@@ -53,13 +57,13 @@ class BatchBuilder:
         self._tables[index, : len(blocks)] = blocks
 
 
-def _mark_images(chunk: Chunk[Job], ids: list[int]) -> list[Floats]:
-    """Replaces the placeholders among the chunk's `ids`, and gives the rows that they stand for."""
+def _mark_images(chunk: Chunk[Job], ids: Ints) -> list[Floats]:
+    """Replaces the placeholders in `ids`, which begin at the chunk, and gives their rows."""
     found = []
     for image in chunk.sequence.prompt.images:
         if positions := image.overlap(chunk.start, chunk.end):
             first, count = positions.start, len(positions)
-            ids[first - chunk.start : first - chunk.start + count] = [IMAGE] * count
+            ids[first - chunk.start : first - chunk.start + count] = IMAGE
             rows = chunk.sequence.request.image_embeds[image.digest]
             found.append(rows[first - image.start :][:count])
     return found

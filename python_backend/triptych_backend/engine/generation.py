@@ -114,63 +114,76 @@ class GenerationJob(TextJob):
             _add_draw(batch, end_row - 1, sibling, ())
 
     def record(self, chunk: Chunk[Job], output: StepOutput, scheduler: Scheduler[Job]) -> None:
-        logits: Rows = ()
+        logits: Rows | None = None
         if self._keeps_logits and self._needs_logits(chunk):
             logits = self._kept_logits(chunk, output)
             self._score_prompt(chunk, logits)
         if not chunk.is_last:
             return
-        sequence = chunk.sequence
+        if not self._options.max_tokens:
+            self._end_with_no_token(scheduler)
+            return
         if self._unforked:
-            self._fork(chunk, output, logits, scheduler)
-        num_draws = 1 + len(chunk.drafts)
-        tokens = output.tokens[chunk.first_draw : chunk.first_draw + num_draws]
+            self._fork(chunk, output, None if logits is None else logits[-1], scheduler)
+        sequence, drafts = chunk.sequence, chunk.drafts
         continuation = self._continuations[sequence]
-        goes_on = self._write(continuation, tokens, logits[-num_draws:])
-        if goes_on:
-            # The first of them may be in the place of a PENDING token.
-            accepted = [one for one in tokens if one != REJECTED] if chunk.drafts else tokens
-            sequence.token_ids[chunk.end : chunk.end + 1] = accepted
-            if not sequence.runs_ahead:
-                sequence.runs_ahead = True
-                scheduler.resume(sequence)
-        else:
-            scheduler.finish(sequence)
-            del self._continuations[sequence]
-            self._proposers.pop(sequence, None)
-            self.has_ended = not self._continuations
+        for position in range(1 + len(drafts)):
+            token = output.tokens[chunk.first_draw + position]
+            if token == REJECTED:
+                break
+            row = None if logits is None else logits[position - len(drafts) - 1]
+            if not self._write(continuation, token, row):
+                self._finish(sequence, scheduler)
+                return
+            # It may be in the place of a PENDING token.
+            sequence.token_ids[chunk.end + position : chunk.end + position + 1] = (token,)
+        if self._options.stream:
+            self._send(continuation)
+        if not sequence.runs_ahead:
+            sequence.runs_ahead = True
+            scheduler.resume(sequence)
+
+    def _finish(self, sequence: Sequence[Job], scheduler: Scheduler[Job]) -> None:
+        scheduler.finish(sequence)
+        del self._continuations[sequence]
+        self._proposers.pop(sequence, None)
+        self.has_ended = not self._continuations
 
     def _needs_logits(self, chunk: Chunk[Job]) -> bool:
         return self._options.logprobs or chunk.start < len(self._prompt.token_ids)
 
     def _fork(
-        self, chunk: Chunk[Job], output: StepOutput, logits: Rows, scheduler: Scheduler[Job]
+        self, chunk: Chunk[Job], output: StepOutput, row: Floats | None, scheduler: Scheduler[Job]
     ) -> None:
         siblings, self._unforked = self._unforked, []
         for draw, sibling in enumerate(siblings, chunk.first_draw + 1):
-            tokens = output.tokens[draw : draw + 1]
-            if self._write(sibling, tokens, logits[-1:]):
-                child = self._new_sequence()
-                child.runs_ahead = True
-                scheduler.fork(chunk.sequence, child)
-                child.token_ids += tokens
-                self._continuations[child] = sibling
+            token = output.tokens[draw]
+            if not self._write(sibling, token, row):
+                continue
+            if self._options.stream:
+                self._send(sibling)
+            child = self._new_sequence()
+            child.runs_ahead = True
+            scheduler.fork(chunk.sequence, child)
+            child.token_ids.append(token)
+            self._continuations[child] = sibling
 
-    def _write(self, continuation: Continuation, tokens: list[int], logits: Rows) -> bool:
-        """`logits` has a row for each token, or none. Gives whether the sample goes on."""
-        options = self._options
-        if not options.max_tokens:
-            continuation.piece.finish_reason = "length"
-        for position, token in enumerate(tokens):
-            if token == REJECTED or continuation.piece.finish_reason:
-                break
-            if token == NOT_FINITE:
-                raise NotFinite
-            continuation.write(token, logits[position] if options.logprobs else None)
-        goes_on = not continuation.piece.finish_reason
-        if options.stream or not goes_on:
+    def _write(self, continuation: Continuation, token: int, logits: Floats | None) -> bool:
+        """Gives whether the sample goes on. If it does not, its last piece is sent."""
+        if token == NOT_FINITE:
+            raise NotFinite
+        continuation.write(token, logits)
+        if continuation.piece.finish_reason:
             self._send(continuation)
-        return goes_on
+            return False
+        return True
+
+    def _end_with_no_token(self, scheduler: Scheduler[Job]) -> None:
+        """With `max_tokens` 0, the prompt's scores are the whole answer."""
+        for continuation in (self._continuations[self._root], *self._unforked):
+            continuation.piece.finish_reason = "length"
+            self._send(continuation)
+        self._finish(self._root, scheduler)
 
 
 def _add_draw(

@@ -21,7 +21,7 @@ class ImageSpan:
 
 @dataclass(frozen=True)
 class Prompt:
-    """Token ids, with a placeholder id for each row of an image.
+    """Token ids, with a placeholder id for each row of an image. The images are in order.
 
     The text that new tokens continue begins at `text_start`. Penalties, drafts and the prompt's
     log-probabilities look at nothing before it.
