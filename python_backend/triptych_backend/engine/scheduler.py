@@ -221,7 +221,7 @@ class Scheduler(Generic[OwnRequest]):
             if len(younger) == len(self.active) or suffice(victims):
                 return victims.sequences
         # With the cache all but full, the youngest is about to be preempted anyway.
-        is_brief = blocks_for(sequence.max_length) <= _HEADROOM_BLOCKS
+        is_brief = blocks_for(sequence.max_length) <= _HEADROOM_BLOCKS and _growth(sequence) <= 1
         if is_brief and len(self.active) > 1 and not wide and self._has_place(request):
             victims = self._all_of([max(self.active, key=attrgetter("arrival"))])
             if victims.num_blocks > 2 * _HEADROOM_BLOCKS and suffice(victims):
@@ -260,7 +260,7 @@ class Scheduler(Generic[OwnRequest]):
 
     def _headroom(self, sequence: AnySequence, num_running: int, is_first: bool = True) -> int:
         """Blocks that must stay free when it starts. One that passes another needs all its own."""
-        growth = blocks_for(sequence.max_length) - blocks_for(len(sequence.token_ids))
+        growth = _growth(sequence)
         headroom = min(int(_MOST_HEADROOM * self.blocks.num_blocks), _HEADROOM_BLOCKS * num_running)
         if growth <= 1:  # It is gone before the others need its blocks.
             headroom = min(growth, num_running)
@@ -351,6 +351,11 @@ class Scheduler(Generic[OwnRequest]):
         request.waiting.remove(sequence)
         if not request.waiting:
             self.queue.remove(request)
+
+
+def _growth(sequence: AnySequence) -> int:
+    """How many more blocks it could come to need."""
+    return blocks_for(sequence.max_length) - blocks_for(len(sequence.token_ids))
 
 
 def _least_needed_first(request: Request) -> list[AnySequence]:
