@@ -12,6 +12,8 @@ from triptych_contract.manifest import (
     Measurement,
     check_name,
     default_name,
+    exports_in,
+    read_manifest,
     write_manifest,
 )
 from triptych_contract.placement import check_ranks
@@ -118,6 +120,22 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
         return job.export_for(*targets.candidates(TORCH.name, options.precision))
 
 
+def _refuse_another_source(repository: Path, new: Manifest) -> None:
+    """Many checkpoints share a last part, such as `checkpoint-500`, and so a default name."""
+    if new.name not in exports_in(repository):
+        return
+    try:
+        old = read_manifest(repository, new.name).source
+    except TriptychError:
+        return  # Exporting again is the remedy for a damaged manifest.
+    if (old.kind, old.location) != (new.source.kind, new.source.location):
+        where = (repository / old.location).resolve() if old.kind == "folder" else old.location
+        raise TriptychError(
+            f"{repository} already has an export named {new.name}, from {where}; pass another "
+            f"--name to keep both, or --name {new.name} to replace it"
+        )
+
+
 def _with_room(one: Measurement, part: Part, recipe: Recipe, asked: str) -> Measurement:
     """A line as a recipe is chosen by it, which for some int8 is stricter than the gate."""
     int8 = [precision.int8 for precision in recipe if precision.int8]
@@ -198,6 +216,8 @@ class _Job:
             tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
             naming_a_full_disk(folder),
         ):
+            if self._options.name is None:
+                _refuse_another_source(self._repository, manifest)
             for path, text in files.items():
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / path).write_text(text)

@@ -13,6 +13,7 @@ import pytest
 from support import tiny
 from support.serving import CLI, served
 from triptych import TriptychError
+from triptych.server.repositories import resolve
 from triptych_contract.manifest import exports_in, read_manifest
 from triptych_contract.render import render
 from triptych_export import staging
@@ -173,3 +174,25 @@ def test_a_graph_past_protobufs_2_gb_limit(tmp_path):
     sizes = {"n_embd": 2048, "n_head": 16, "n_layer": 11}
     source = tiny.save_gpt2(tmp_path / "large", spread=0.02, **sizes)
     assert optimise_move_and_verify(source, tmp_path) > 2**31
+
+
+def test_a_default_name_replaces_only_an_export_from_the_same_source(tiny_gpt2, tmp_path):
+    first, second = (tiny.variant(tiny_gpt2, tmp_path / run / "checkpoint-500") for run in "ab")
+    options, out = ExportOptions(precision="fp32", skip_verify=True), tmp_path / "models"
+    for _ in range(2):
+        kept = export(str(first), out, options)
+    with pytest.raises(TriptychError, match=f"from {first}; pass another --name"):
+        export(str(second), out, options)
+    assert read_manifest(out, "checkpoint-500") == kept
+    named = ExportOptions("checkpoint-500", precision="fp32", skip_verify=True)
+    assert export(str(second), out, named).source.location == "../b/checkpoint-500"
+
+
+@pytest.mark.parametrize("model", ["eyes", "eyes_vision_encoder", "eyes_text_pipeline"])
+def test_an_export_that_has_lost_a_model_is_refused_by_name(eyes_repository, tmp_path, model):
+    copy = shutil.copytree(eyes_repository, tmp_path / "models")
+    shutil.rmtree(copy / model)
+    with pytest.raises(
+        TriptychError, match=f"{model}/config.pbtxt is missing, and the export eyes"
+    ):
+        resolve([str(copy)])

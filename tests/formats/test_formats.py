@@ -7,14 +7,16 @@ new in it. Never regenerate one: add a folder for a new version.
 import json
 from pathlib import Path
 
+import openai
 import pytest
 from PIL import Image
 
 from support import blip2, deepseek
 from support.encoders import SEQUENCE, Reference
 from support.oracle import Oracle, error, unit
-from support.serving import served
+from support.serving import api_for, served
 from triptych import InvalidRequest
+from triptych.server.repositories import resolve
 from triptych_contract.manifest import FORMAT_VERSION
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate.verify import verify
@@ -33,6 +35,13 @@ def test_a_repository_serves_with_its_stored_options_and_verifies(folder):
         answer = server.client.generate("old", "hi", image=picture, max_tokens=1, logprobs=True)
         with pytest.raises(InvalidRequest, match="max_items is 3"):
             server.client.embed("old", ["a"] * 4)
+        with api_for(server.url) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="-") as api:
+            # Their configs have no `fit_max_tokens`, `messages` or `n`.
+            completion = api.completions.create(model="old", prompt="hi", n=2)
+            chat = api.chat.completions.create(
+                model="old", messages=[{"role": "user", "content": "hi"}]
+            )
+        assert (len(completion.choices), chat.usage.completion_tokens > 0) == (2, True)
         if folder.name != "v1":
             (found,) = server.client.classify("encoder", "a b")
             logits = Reference(folder / "bert", SEQUENCE).logits("a b") - 0.5
@@ -70,6 +79,13 @@ def test_a_version_3_repository_serves_and_verifies():
 def test_every_version_has_recorded_answers():
     recorded = json.loads(Path(__file__).with_name("answers.json").read_text())
     assert {key.partition("/")[0] for key in recorded} == {folder.name for folder in VERSIONS}
+
+
+def test_every_stored_repository_has_all_that_serve_asks_for():
+    repositories = sorted(
+        {one.parent for one in Path(__file__).parent.glob("v*/*/*.manifest.json")}
+    )
+    assert [len(resolve([str(one)])[one.resolve()]) for one in repositories] == [1, 2, 4, 4, 1]
 
 
 def test_a_bridge_exports(tmp_path):

@@ -13,9 +13,9 @@ import pytest
 from PIL import Image
 
 from support.serving import Served, is_ready, port_flags, run_cli, serving, wait_until
-from triptych import Client
+from triptych import Client, TriptychError
 from triptych.server.binary import triton_command
-from triptych.server.ports import Ports
+from triptych.server.ports import API_PORT, Ports
 
 
 def alive(process):
@@ -134,3 +134,15 @@ def test_serve_starts_the_api_with_its_key(words_repository):
             "serve", words_repository, *port_flags(Ports.free()), f"--api-port={port}"
         )
     assert "choose another --api-port" in refused.stderr
+
+
+def test_the_apis_usual_port_is_not_left_to_another_program(words_repository):
+    triton = [flag for flag in port_flags(Ports.free()) if not flag.startswith("--api")]
+    try:
+        other = Ports().listen("api", API_PORT)
+    except TriptychError:
+        pytest.skip(f"a program that this test did not start has port {API_PORT}")
+    with other:
+        refused = run_cli("serve", words_repository, *triton)
+    assert refused.returncode == 1
+    assert f"cannot listen on 127.0.0.1:{API_PORT}" in refused.stderr

@@ -29,9 +29,7 @@ def serve(
     grpc_port: Port = Ports.grpc,
     metrics_port: Port = Ports.metrics,
     settings: Set = None,
-    api_port: Annotated[
-        int | None, Option(min=0, max=65535, help="Default: 9000, if free. 0 for no API.")
-    ] = None,
+    api_port: Annotated[int, Option(min=0, max=65535, help="0 for no API.")] = API_PORT,
     api_key: ApiKey = None,
     allow_reload: Annotated[
         bool, Option("--allow-reload", help="Open Triton's load and unload routes.")

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from triptych_contract.errors import TriptychError
 from triptych_contract.folders import cache_folder
-from triptych_contract.manifest import default_name, exports_in, read_manifest
+from triptych_contract.manifest import Manifest, default_name, exports_in, read_manifest
 from triptych_contract.placement import check_ranks
+from triptych_contract.render import render
 from triptych_contract.settings import Settings
 from triptych_export import STARTER, STARTER_FOLDER
 from triptych_export.staging import finish_interrupted_export
@@ -35,6 +36,7 @@ def resolve(
     for repository in dict.fromkeys(_repository(argument, settings) for argument in arguments):
         for name in (names := exports_in(repository)):
             manifest = read_manifest(repository, name)
+            _check_models(repository, manifest)
             check_ranks(manifest, Settings().changed({**manifest.settings, **(settings or {})}))
             if any(name in others for others in found.values()):
                 raise TriptychError(
@@ -42,6 +44,16 @@ def resolve(
                 )
         found[repository] = names
     return found
+
+
+def _check_models(repository: Path, manifest: Manifest) -> None:
+    """Triton would call itself ready without a model that it never saw."""
+    for path in render(manifest):
+        if path.endswith("config.pbtxt") and not (repository / path).is_file():
+            raise TriptychError(
+                f"{repository / path} is missing, and the export {manifest.name} needs it; "
+                "export it again, or delete its manifest and its other folders"
+            )
 
 
 def cached_export(source: str, settings: Mapping[str, int] | None = None) -> Path:

@@ -25,38 +25,29 @@ def serve(
     arguments: Sequence[str],
     ports: Ports,
     settings: Mapping[str, int],
-    api_port: int | None = None,
+    api_port: int = API_PORT,
     api_key: str | None = None,
     reloads: bool = False,
     drain: Drain | None = None,
 ) -> NoReturn:
     """Runs until an exception, such as the one that a signal raises, takes Triton down.
 
-    With no `api_port`, the API has its usual one if that is free. With 0 there is no API.
+    With an `api_port` of 0 there is no API.
     """
     with ExitStack() as stack:
         address, drain = "", drain or Drain()
-        if listener := _api_listener(ports, api_port, api_key):
-            stack.enter_context(listener)
+        if api_port:
+            listener = stack.enter_context(_api_listener(ports, api_port))
             stack.enter_context(running_api(listener, ports.url(ports.grpc), api_key, drain.begun))
             address = f", API http://{ports.url(listener.getsockname()[1])}"
         _supervise(arguments, ports, settings, address, reloads, drain)
 
 
-def _api_listener(ports: Ports, port: int | None, key: str | None) -> socket.socket | None:
-    if port == 0:
-        return None
-    try:
-        if (wanted := port or API_PORT) in (ports.http, ports.grpc, ports.metrics):
-            raise TriptychError(
-                f"{wanted} is also one of Triton's ports; choose another --api-port"
-            )
-        return ports.listen("api", wanted)
-    except TriptychError as error:
-        if port or key:
-            raise
-        say(f"Warning: there will be no OpenAI-compatible API: {error}")
-        return None
+def _api_listener(ports: Ports, port: int) -> socket.socket:
+    """A port that is taken is an error, or the documented URL would send prompts to a stranger."""
+    if port in (ports.http, ports.grpc, ports.metrics):
+        raise TriptychError(f"{port} is also one of Triton's ports; choose another --api-port")
+    return ports.listen("api", port)
 
 
 def _supervise(
