@@ -14,7 +14,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.text_files import read_text
 
-_SMALL_FILES = ["*.json", "merges.txt", "vocab.txt", "*.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors"]
 _PICKLES = ["pytorch_model.bin", "pytorch_model-*.bin"]
 
@@ -83,7 +83,7 @@ class Checkpoint:
         """A view of the folder with its text files as plain UTF-8, all that transformers reads."""
         with tempfile.TemporaryDirectory() as view:
             for path in self.folder.iterdir():
-                if path.suffix == ".json" or path.name in ("merges.txt", "vocab.txt"):
+                if path.suffix in (".json", ".jinja") or path.name in ("merges.txt", "vocab.txt"):
                     with suppress(TriptychError):  # It may be a file that nothing reads.
                         Path(view, path.name).write_text(read_text(path), "utf-8")
                         continue

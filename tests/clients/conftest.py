@@ -10,8 +10,10 @@ from triptych_export.export import ExportOptions, export
 
 TEMPLATE = """{{ bos_token }}{% for message in messages %}
 {% if messages[0].role == 'assistant' %}{{ raise_exception('the user is first') }}{% endif %}
-[{{ message.role }}]{% generation %}{{ message.content | tojson }}{% endgeneration %}
-{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"""
+[{{ message.name or message.role }}]{% generation %}
+{{ message.content | tojson }}{% endgeneration %}
+{% endfor %}{% if tools is not none or documents is not none %}[tools]{% endif %}
+{% if add_generation_prompt %}[assistant]{% endif %}"""
 LABELS = ["plain", "<img src=x onerror=alert(1)>", "third"]
 
 

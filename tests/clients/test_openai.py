@@ -73,7 +73,7 @@ def test_echo_gives_transformers_log_probabilities_for_the_prompt(sdk, tiny_gpt2
 def test_chat_reads_what_transformers_template_writes(sdk, server, chatty):
     messages = [
         {"role": "system", "content": "Be {{ brief }}"},
-        {"role": "user", "content": 'é "1"'},
+        {"role": "user", "content": 'é "1"', "name": "first"},
         {"role": "assistant", "content": "a"},
         {"role": "user", "content": "b"},
     ]
@@ -206,3 +206,34 @@ def test_with_no_triton_the_answer_is_503_and_junk_is_400_or_413(api):
     with socket.create_connection((api.base_url.host, api.base_url.port)) as connection:
         connection.sendall(b"POST /score HTTP/1.1\r\nHost: x\r\nContent-Length: 999999999\r\n\r\n")
         assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_an_assistants_null_content_is_an_empty_turn(server):
+    def prompt(content):
+        messages = [user("a"), {"role": "assistant", "content": content}, user("b")]
+        read = server.client.generate(
+            "chatty", messages=messages, max_tokens=0, prompt_logprobs=True
+        )
+        return read.prompt_token_ids
+
+    assert prompt(None) == prompt("") != prompt("c")
+
+
+@pytest.mark.parametrize(
+    ("field", "idle", "asking"),
+    [
+        ("skip_special_tokens", True, False),
+        ("include_stop_str_in_output", False, True),
+        ("allowed_token_ids", None, [1]),
+        ("prompt_logprobs", None, 0),
+        ("documents", [], [{"text": "a"}]),
+        ("echo", False, True),
+        ("vllm_xargs", {}, {"ngram_size": 3}),
+    ],
+)
+def test_a_field_that_would_change_the_answer_is_never_ignored(api, field, idle, asking):
+    body = {"model": "chatty", "messages": [user("a")], "max_tokens": 1}
+    assert api.post("/v1/chat/completions", json=body | {field: idle}).status_code == 200
+    refused = api.post("/v1/chat/completions", json=body | {field: asking})
+    assert refused.status_code == 400
+    assert refused.json()["error"]["message"] == f"{field} is not supported"

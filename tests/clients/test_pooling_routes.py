@@ -59,6 +59,17 @@ def test_score_and_rerank(api, server, keys):
     assert [(one["index"], one["document"]) for one in ranked["results"]] == best
 
 
+@pytest.mark.parametrize("documents", ["a b", [{"text": "a b"}]])
+def test_rerank_takes_one_text_or_objects_with_a_text(api, documents):
+    def results(given):
+        body = {"model": "words", "query": "q", "documents": given}
+        return api.post("/rerank", json=body).json()["results"]
+
+    (found,), (expected,) = results(documents), results(["a b"])
+    assert found["document"] == {"text": "a b"}
+    assert found["relevance_score"] == pytest.approx(expected["relevance_score"], abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("route", "body", "message"),
     [

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
 
 from support import tiny
@@ -13,6 +14,7 @@ from support.serving import run_cli, served
 from triptych import InvalidRequest, TriptychError
 from triptych_export.checkpoint import open_checkpoint
 from triptych_export.export import ExportOptions, export
+from triptych_export.tokenizer import chat_format, open_tokenizer
 
 FP32 = ExportOptions(precision="fp32")
 C_FC = "transformer.h.1.mlp.c_fc.weight"
@@ -168,3 +170,19 @@ def test_fine_tunes_with_added_tokens_serve_as_transformers_does(tmp_path):
     assert answer.prompt_token_ids == [17250, 50257, 8117, 50258]
     assert (answer.text, answer.token_ids) == (text, ids)
     assert (stopped.token_ids, stopped.finish_reason) == (ids[: ids.index(ids[3]) + 1], "stop")
+
+
+def test_a_hub_checkpoint_keeps_its_chat_template(tiny_gpt2, tmp_path, monkeypatch):
+    published = tiny.variant(tiny_gpt2, tmp_path / "published")
+    (published / "chat_template.jinja").write_text("{{ messages }}\r\n.", "utf-8-sig")
+
+    def download(source, revision, allow_patterns, ignore_patterns):
+        names = [path.name for path in published.iterdir()]
+        (folder := tmp_path / "commit").mkdir()
+        for name in filter_repo_objects(names, allow_patterns=allow_patterns):
+            (folder / name).symlink_to(published / name)
+        return str(folder)
+
+    monkeypatch.setattr("triptych_export.checkpoint.snapshot_download", download)
+    _, tokenizer = open_tokenizer(open_checkpoint("owner/model"))
+    assert chat_format(tokenizer)["template"] == "{{ messages }}\n."

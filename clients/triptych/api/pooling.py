@@ -63,7 +63,7 @@ async def pooling(body: schemas.Pooling, triton: Triton) -> Response:
 @router.post("/v1/score")
 async def score(body: schemas.Score, triton: Triton) -> Response:
     model = await triton.model_for(body)
-    found = await _score(triton, model, body, body.queries)
+    found = await _score(triton, model, body, body.queries, body.documents)
     data = [{"object": "score", "score": value} for value in found.output[:, 0].tolist()]
     return _listing("score", model, found, data)
 
@@ -73,11 +73,12 @@ async def score(body: schemas.Score, triton: Triton) -> Response:
 @router.post("/v2/rerank")
 async def rerank(body: schemas.Rerank, triton: Triton) -> Response:
     model = await triton.model_for(body)
-    found = await _score(triton, model, body, body.query)
+    documents = body.texts()
+    found = await _score(triton, model, body, body.query, documents)
     results = [
         {"index": one.index, "relevance_score": one.score}
         | ({"document": {"text": one.document}} if body.return_documents else {})
-        for one in ranked(body.documents, found.output[:, 0].tolist(), body.top_n or None)
+        for one in ranked(documents, found.output[:, 0].tolist(), body.top_n or None)
     ]
     head = {"id": envelope("rerank", "", model)["id"], "model": model.name}
     return as_json(head | {"usage": _usage(found), "results": results})
@@ -110,15 +111,16 @@ async def _score(
     model: ModelInfo,
     body: schemas.Score | schemas.Rerank,
     queries: str | list[str] | schemas.Parts,
+    documents: str | list[str],
 ) -> Encoding:
-    documents = each_input(body.documents, "documents", schemas.MAX_ITEMS)
+    seconds = each_input(documents, "documents", schemas.MAX_ITEMS)
     firsts: dict[str, Any] = {"texts": queries}
     if isinstance(queries, schemas.Parts):
         firsts = _one_item([{"content": queries.content}])
     options = _cutting(body) | {"task": "score", "score_method": body.score_method}
     # True is the default where there is an activation, and an error where there is none.
     options["activation"] = False if body.use_activation is False else None
-    return await triton.client.encode(model.name, **firsts, text_pair=documents, **options)
+    return await triton.client.encode(model.name, **firsts, text_pair=seconds, **options)
 
 
 def _cutting(body: schemas.Pooled) -> dict[str, Any]:

@@ -20,12 +20,19 @@ class Body(BaseModel):
     lacking: ClassVar[dict[str, tuple[Any, ...]]] = {
         "add_special_tokens": (True,),
         "add_generation_prompt": (True,),
+        "allowed_token_ids": (),
         "bad_words": ([],),
         "best_of": (1,),
         "chat_template": (),
         "chat_template_kwargs": ({},),
         "continue_final_message": (False,),
+        "include_stop_str_in_output": (False,),
         "min_p": (0,),
+        "mm_processor_kwargs": ({},),
+        "prompt_embeds": (),
+        "prompt_logprobs": (),
+        "return_tokens_as_token_ids": (False,),
+        "skip_special_tokens": (True,),
         "structured_outputs": (),
         "use_beam_search": (False,),
         **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
@@ -38,6 +45,7 @@ class Body(BaseModel):
         "stop_token_ids": ([],),
         "suffix": ("",),
         "tools": ([],),
+        "vllm_xargs": ({},),
     }
 
     model: str | None = Field(None, description="May be left out where there is only one.")
@@ -86,7 +94,11 @@ class Completion(Generating):
 
 
 class Chat(Generating):
-    lacking = Body.lacking | {"add_special_tokens": (False,)}  # The template writes them.
+    lacking = Body.lacking | {
+        "add_special_tokens": (False,),  # The template writes them.
+        "documents": ([],),
+        "echo": (False,),
+    }
 
     messages: Messages
     max_completion_tokens: int | None = None
@@ -134,9 +146,17 @@ class Score(Pooled):
     score_method: str | None = None
 
 
+class Document(BaseModel):
+    text: str
+
+
 class Rerank(Pooled):
     query: str | Parts
-    documents: Texts
+    documents: str | Annotated[list[str | Document], Field(fail_fast=True)]
     top_n: int | None = Field(None, ge=0)
     return_documents: bool = True
     score_method: str | None = None
+
+    def texts(self) -> list[str]:
+        given = [self.documents] if isinstance(self.documents, str) else self.documents
+        return [one if isinstance(one, str) else one.text for one in given]

@@ -51,9 +51,10 @@ class Chat:
         assert self._stored
         try:
             self._template = self._template or _compile(self._stored["template"])
-            tokens = self._stored["special_tokens"]
+            # Templates test for none, which an undefined name is not.
+            names = {"tools": None, "documents": None, **self._stored["special_tokens"]}
             return str(
-                self._template.render(messages=messages, add_generation_prompt=True, **tokens)
+                self._template.render(messages=messages, add_generation_prompt=True, **names)
             )
         except Exception as error:  # A template can raise anything.
             raise InvalidRequest(f"messages do not suit the chat template: {error}") from error
@@ -73,6 +74,8 @@ def read_messages(text: str, has_image: bool, image_mark: str = "") -> list[Mess
         if not isinstance(role, str) or role not in _ROLES:
             raise InvalidRequest(f"{name} needs a role of {', '.join(_ROLES)}, not {quote(role)}")
         parts = one["content"] if isinstance(one.get("content"), list) else [one.get("content")]
+        if role == "assistant" and parts == [None]:
+            parts = []
         content = ""
         for part in parts:
             kind = part.get("type") if isinstance(part, dict) else None
@@ -85,9 +88,14 @@ def read_messages(text: str, has_image: bool, image_mark: str = "") -> list[Mess
                     f"{name} has the content {quote(part)}; it takes text, and a part of type "
                     "image to mark the place of the input image"
                 )
-        if re.search("[\ud800-\udfff]", content):
+        message = {"role": _ROLES[role], "content": content}
+        if (speaker := one.get("name")) is not None:
+            if not isinstance(speaker, str):
+                raise InvalidRequest(f"{name} has the name {quote(speaker)}; it must be text")
+            message["name"] = speaker
+        if re.search("[\ud800-\udfff]", "".join(message.values())):
             raise InvalidRequest(f"{name} is not valid Unicode")
-        messages.append({"role": _ROLES[role], "content": content})
+        messages.append(message)
     return messages
 
 
