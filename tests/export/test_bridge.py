@@ -99,6 +99,12 @@ def folder_with(tmp_path, name, content):
         ("metadata.jsonl", json_lines()),
         ("metadata.jsonl", json_lines("caption").replace("\n", "\r\n\r\n").encode("utf-8-sig")),
         ("metadata.jsonl", json_lines().encode("utf-16")),
+        ("metadata.jsonl", json_lines().encode("latin-1")),
+        ("metadata.jsonl", json_lines("Text").encode("utf-32")),
+        (
+            "metadata.csv",
+            'file_name,text\r\n0.png, "a ""red"", één; thing"\r\n1.png,plain'.encode("cp1252"),
+        ),
         ("metadata.csv", 'file_name,text\n0.png,"a ""red"", één; thing"\n1.png,plain\n'),
         (
             "metadata.csv",
@@ -121,8 +127,12 @@ def test_metadata_gives_the_same_examples_however_it_was_saved(tmp_path, name, c
         ("metadata.jsonl", json_lines() + "\n{oops", "line 3: not JSON"),
         ("metadata.jsonl", json_lines("label"), "line 1: there is no caption"),
         ("metadata.jsonl", json_lines().replace("1.png", "9.png"), "line 2: there is no picture"),
-        ("metadata.jsonl", json_lines().encode("latin-1"), "not UTF-8"),
-        ("metadata.csv", "file_name,text\n0.png,red, and round", "line 2: more cells"),
+        (
+            "metadata.jsonl",
+            json_lines().encode().replace(b"plain", b"\x81"),
+            "2: this is not UTF-8",
+        ),
+        ("metadata.csv", "file_name,text\n0.png,red, and round", "line 2: the row has 3 cells"),
     ],
 )
 def test_bad_metadata_is_refused_with_its_line(tmp_path, name, content, cause):

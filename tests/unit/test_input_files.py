@@ -45,7 +45,9 @@ def test_any_csv_gives_the_clean_files_rows(read, items, encoding, end, delimite
             [[item if n == at else "7" for n in range(len(header))], [""] * len(header), []]
         )
     rows = read("rows.CSV", (title + file.getvalue()).replace("\n", end).encode(encoding))
-    assert [(row.text, row.error) for row in rows] == [(item, None) for item in items]
+    # Each cleared record keeps its place, but for the one below the data.
+    expected = [row for item in items for row in ((item, None), (None, "the row is empty"))][:-1]
+    assert [(row.text, row.error) for row in rows] == expected
     assert rows[0].line == title.count("\n") + 2
 
 
@@ -70,7 +72,13 @@ def test_any_text_or_json_lines_file_gives_the_clean_files_rows(read, items, enc
         ("a.csv", b'id, text\n1, "a, b"\n\xef\xbb\xbfID, Text\n2, c', ["a, b", "c"]),
         ("a.csv", b'id,text,"notes\n(x)",z\n1,a,b,c', ["a"]),
         ("a.tsv", b'id\ttext\n1\t"Great" film\n2\t"so\n3\tc', ['"Great" film', '"so', "c"]),
-        ("a.txt", b"one\ncaf\xe9\nthree", ["one", "2: this is not UTF-8", "three"]),
+        ("a.txt", b"one\ncaf\x81\nthree", ["one", "2: this is not UTF-8", "three"]),
+        ("a.txt", b"one\ncaf\xe9\nthree", ["one", "café", "three"]),
+        ("a.txt", b"caf\xc3\xa9\ncaf\xe9\n", ["café", "café"]),
+        ("a.txt", "one\nпривет мир, как дела".encode("cp1251"), ["one", "2: this is not UTF-8"]),  # noqa: RUF001
+        ("a.txt", b"one\0two\nthree and four\n", ["one\0two", "three and four"]),
+        ("a.csv", b'text\na\n""\n \nb\n""\n', ["a", "3: the row is empty", "b"]),
+        ("a.tsv", b"id\ttext\n\t\n\n2\tb\n\t\n", ["2: the row is empty", "b"]),
         ("a.csv", b"id,text\n1,a,b\n2,\n3,c", ["2: the row has 3 cells", "3: the row has no", "c"]),
         ("a.csv", b'id,text\n1,"a"b\n2,c\n3,"d\n4,e', ["2: a quote is", "c", "4: a quote is", "e"]),
         (
@@ -83,6 +91,17 @@ def test_any_text_or_json_lines_file_gives_the_clean_files_rows(read, items, enc
 def test_a_bad_row_has_its_line_and_the_rest_are_kept(read, name, content, expected):
     found = [f"{row.line}: {row.error}" if row.error else row.text for row in read(name, content)]
     assert [one[: len(start)] for one, start in zip(found, expected, strict=True)] == expected
+
+
+@pytest.mark.parametrize("num_plain_rows", [0, 10_000])
+@pytest.mark.parametrize(
+    "text",
+    ["It\u2019s £5", "“Great” \u2013 €5…", "Hyvää päivää. Älä jää tänne.", "L\u2019été à Orléans"],
+)
+def test_a_windows_csv_gives_the_clean_files_rows(read, text, num_plain_rows):
+    content = "id,text\r\n" + "1,plain\r\n" * num_plain_rows + f"2,{text}\r\n" * 3
+    rows = read("a.csv", content.encode("cp1252"))
+    assert [(row.text, row.error) for row in rows[num_plain_rows:]] == [(text, None)] * 3
 
 
 @pytest.mark.parametrize(

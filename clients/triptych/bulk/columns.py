@@ -6,6 +6,7 @@ from pathlib import Path
 
 from triptych.bulk.rows import Row
 from triptych_contract.errors import TriptychError, quote
+from triptych_contract.tables import folded
 
 # The first of each wins over the others. Two of the others are ambiguous.
 _NAMES = {
@@ -15,10 +16,6 @@ _NAMES = {
 }
 PAIRS = ("text_pair", "pair")
 DOCUMENTS = (*PAIRS, "document", "passage")
-
-
-def folded(name: str) -> str:
-    return name.strip().removeprefix("\ufeff").casefold()
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,10 @@ class Columns:
             "text": (own,)
         }
 
+    @property
+    def is_exact(self) -> bool:
+        return self.text_column is not None
+
     def is_header(self, cells: Iterable[str]) -> bool:
         names = self.names
         roles = names.keys() - {"id"} if self.text_column is None else ["text"]
@@ -64,6 +65,13 @@ class Columns:
             if places:
                 found[role] = places[0]
         return found
+
+    def guessed(self, header: list[str], roles: dict[str, int]) -> str | None:
+        """The text's column, if it is not named `text` and another could have been meant."""
+        if self.is_exact or "text" not in roles or len(header) == len(roles):
+            return None
+        name = header[roles["text"]]
+        return None if folded(name) == "text" else name.strip()
 
     def missing(self, seen: object) -> str:
         if self.text_column is not None:

@@ -1,108 +1,179 @@
 """The rows of a file, a pipe or a folder, one at a time."""
 
-import json
-import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from triptych.bulk.columns import Columns
-from triptych.bulk.decoding import STDIN, UNDECODED, opened
+from triptych.bulk.folders import list_folder
 from triptych.bulk.rows import Row
-from triptych.bulk.tables import read_table
+from triptych.progress import say
 from triptych_contract.errors import TriptychError, quote
+from triptych_contract.image_files import is_image_file
+from triptych_contract.json_lines import read_json_lines
+from triptych_contract.tables import read_table
+from triptych_contract.text_files import (
+    NOT_DECODED,
+    decode_lines,
+    has_undecoded_bytes,
+    read_lines,
+)
 
-_IMAGE_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp"),
-    *(".tif", ".tiff", ".heic", ".heif", ".avif"),
-}
+STDIN = Path("-")
 _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
-
-
-def _read_lines(lines: Iterable[str], _: Columns) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield Row(line.removesuffix("\n"), line=number)
-
-
-def _read_objects(lines: Iterable[str], columns: Columns) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
-        if not (line := line.strip().removeprefix("\ufeff")):  # Joined files have several marks.
-            continue
-        if number == 1 and re.match(r'\[\s*([{"]|$)', line):
-            raise TriptychError("this is one JSON array; JSON Lines has one object on each line")
-        try:
-            found = json.loads(line, parse_constant=lambda _: None)
-            if not isinstance(found, dict):
-                yield columns.row({"text": found}, number)
-                continue
-            if not columns.is_header(keys := list(found)):
-                raise TriptychError(columns.missing(keys))
-            values = {role: found[keys[at]] for role, at in columns.roles(keys).items()}
-            yield columns.row(values, number)
-        except (ValueError, RecursionError) as error:
-            yield Row(line=number, error=f"this is not JSON ({getattr(error, 'msg', error)})")
-        except TriptychError as error:
-            yield Row(line=number, error=str(error))
-
-
-_READERS: dict[str, Callable[[Iterable[str], Columns], Iterator[Row]]] = {
-    "text": _read_lines,
-    "csv": read_table,
-    "jsonl": _read_objects,
-}
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
 class Source:
-    """`kind` is text, csv or jsonl; by default, what the file's name says."""
+    """`kind` is text, csv or jsonl; by default, what the file's name says.
+
+    `tell` is given what the user should know: a column that was guessed, and what was skipped.
+    """
 
     path: Path
     kind: str | None = None
     column: str | None = None
     pairs: tuple[str, ...] = ()
     images: bool = True
+    tell: Callable[[str], None] = say
 
     def __str__(self) -> str:
         return "standard input" if self.path == STDIN else str(self.path)
 
     def __iter__(self) -> Iterator[Row]:
-        if self.path != STDIN and self.path.is_dir():
-            return iter([Row(image=path) for path in list_images(self.path)])
-        return map(_decodable, self._read())
+        if not holds_images(self.path):
+            return map(_decodable, self._read())
+        if not self.path.is_dir():
+            return iter([Row(image=self.path)])
+        listing = list_folder(self.path)
+        names = [str(path.relative_to(self.path)) for path in listing.skipped]
+        self._tell_skipped("hidden, unreadable or not images", names)
+        return iter([Row(image=path) for path in listing.images])
 
     def count(self) -> int | None:
         """None where it can be read only once."""
-        again = self.path != STDIN and (self.path.is_file() or self.path.is_dir())
-        return sum(1 for _ in self) if again else None
+        if self.path == STDIN or not (self.path.is_file() or self.path.is_dir()):
+            return None
+        return sum(1 for _ in replace(self, tell=lambda _: None))
+
+    @property
+    def _columns(self) -> Columns:
+        return Columns(self.path.parent, self.column, self.pairs, self.images)
 
     def _read(self) -> Iterator[Row]:
+        readers = {"text": self._read_texts, "csv": self._read_table, "jsonl": self._read_objects}
         kind = self.kind or _BY_SUFFIX.get(self.path.suffix.lower(), "text")
-        if kind not in _READERS:
-            raise TriptychError(f"--format takes {', '.join(_READERS)}, not {quote(kind)}")
+        if kind not in readers:
+            raise TriptychError(f"--format takes {', '.join(readers)}, not {quote(kind)}")
         if kind == "text" and self.column is not None:
             raise TriptychError(f"--column needs a table; is {self} one? Say so with --format")
-        with opened(self.path) as lines:
-            try:
-                yield from _READERS[kind](
-                    lines, Columns(self.path.parent, self.column, self.pairs, self.images)
+        if self.path == STDIN:
+            return readers[kind](decode_lines(sys.stdin.buffer, str(self)))
+        return readers[kind](read_lines(self.path))
+
+    def _read_texts(self, lines: Iterable[str]) -> Iterator[Row]:
+        blank_lines: list[int] = []
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                blank_lines.append(number)
+                continue
+            is_first_text = number == len(blank_lines) + 1
+            if is_first_text and self.kind is None and names_an_image(line.strip()):
+                raise TriptychError(
+                    f"{self} lists pictures, such as {quote(line.strip())}; give them with --image "
+                    "or their folder with --input, or read the names as text with --format text"
                 )
+            yield Row(line.removesuffix("\n"), line=number)
+        self._tell_empty_lines(blank_lines)
+
+    def _read_table(self, lines: Iterable[str]) -> Iterator[Row]:
+        columns = self._columns
+        table = read_table(lines, str(self), columns)
+        try:
+            roles = columns.roles(table.header)
+        except TriptychError as error:
+            raise TriptychError(f"{self}: {error}") from None
+        if guess := columns.guessed(table.header, roles):
+            self._tell_guess(guess)
+        blank_lines: list[int] = []
+        # A cleared record keeps its place if any record follows it. Spreadsheets leave many of
+        # them below the data.
+        cleared_lines: list[int] = []
+        for record in table.records:
+            if record.is_empty:
+                empty_lines = cleared_lines if record.cells else blank_lines
+                empty_lines.append(record.line)
+                continue
+            for line in cleared_lines:
+                yield Row(line=line, error="the row is empty")
+            cleared_lines.clear()
+            if record.error:
+                yield Row(line=record.line, error=record.error)
+            else:
+                values = {role: record.cells[at] for role, at in roles.items()}
+                yield columns.row(values, record.line)
+        self._tell_empty_lines(sorted(blank_lines + cleared_lines))
+
+    def _read_objects(self, lines: Iterable[str]) -> Iterator[Row]:
+        columns = self._columns
+        guesses: set[str] = set()
+        for record in read_json_lines(lines, str(self)):
+            if record.error:
+                yield Row(line=record.line, error=f"this is {record.error}")
+                continue
+            if not isinstance(record.value, dict):
+                yield columns.row({"text": record.value}, record.line)
+                continue
+            keys = list(record.value)
+            if not columns.is_header(keys):
+                yield Row(line=record.line, error=columns.missing(keys))
+                continue
+            try:
+                roles = columns.roles(keys)
             except TriptychError as error:
-                raise TriptychError(f"{self}: {error}") from None
+                yield Row(line=record.line, error=str(error))
+                continue
+            guess = columns.guessed(keys, roles)
+            if guess and guess not in guesses:
+                guesses.add(guess)
+                self._tell_guess(guess)
+            values = {role: record.value[keys[at]] for role, at in roles.items()}
+            yield columns.row(values, record.line)
+
+    def _tell_guess(self, column: str) -> None:
+        self.tell(f"{self}: the text is read from {quote(column)}; --column chooses another")
+
+    def _tell_empty_lines(self, numbers: list[int]) -> None:
+        self._tell_skipped("empty", [f"line {number}" for number in numbers])
+
+    def _tell_skipped(self, reason: str, names: list[str]) -> None:
+        if not names:
+            return
+        listed = ", ".join(names[:_MOST_NAMED])
+        if len(names) > _MOST_NAMED:
+            listed += f" and {len(names) - _MOST_NAMED} more"
+        self.tell(f"{self}: skipped {len(names)} as {reason}: {listed}")
 
 
 def _decodable(row: Row) -> Row:
-    if any(UNDECODED in text for text in (row.text, row.pair) if text):
-        return replace(row, error="this is not UTF-8; save the file as UTF-8")
+    if any(has_undecoded_bytes(text) for text in (row.text, row.pair) if text):
+        return replace(row, error=f"this is {NOT_DECODED}")
     return row
 
 
+def holds_images(path: Path) -> bool:
+    """True if an --input is a folder or one image, and not a file of rows."""
+    return path != STDIN and (path.is_dir() or is_image_file(path))
+
+
+def names_an_image(text: str) -> bool:
+    """A bare word stays a text, even if an image in the working folder has that name."""
+    path = Path(text)
+    return bool(path.suffix or len(path.parts) > 1) and is_image_file(path)
+
+
 def list_images(folder: Path) -> list[Path]:
-    """Those in a folder and below it. Hidden files and folders are some program's own."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in _IMAGE_SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and path.is_file()
-    )
+    """Those in a folder and below it."""
+    return list_folder(folder).images

@@ -61,8 +61,7 @@ def run(job: Job, source: Source | list[Row], out: Path | None, as_json: bool) -
                 if isinstance(result, str):
                     if total == 1 and not label:
                         raise TriptychError(result)
-                    where = f"{label}, line {row.line}" if row.line else row.image or f"item {done}"
-                    say(f"error: {where}: {result}")
+                    say(f"error: {_where(row, done, label)}: {result}")
                     failed += 1
                 if output:
                     output.add(row, _place(done, row), result)
@@ -95,6 +94,12 @@ def _unless_all_fail(answered: Iterator[Answers], label: object) -> Iterator[Ans
         row, error = held[0]
         first = f"line {row.line}" if row.line else row.image
         raise TriptychError(f"the first {len(held)} rows of {label} all failed; {first}: {error}")
+
+
+def _where(row: Row, index: int, label: object) -> str:
+    if row.line:
+        return f"{label}, line {row.line}" if label else f"line {row.line}"
+    return str(row.image or f"item {index}")
 
 
 def _place(index: int, row: Row) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 from typer import Argument, Option
 
+from triptych.bulk.reading import holds_images
 from triptych.bulk.rows import Row
 from triptych.bulk.writing import Result
 from triptych.client import Client
@@ -24,6 +25,7 @@ from triptych.commands.options import (
     Url,
     inputs_of,
     paired,
+    refuse_file_names,
 )
 from triptych_contract.errors import TriptychError
 
@@ -72,8 +74,11 @@ def generate(
     if out and out.suffix.lower() == ".npy":
         raise TriptychError("text cannot go into a .npy file; use .jsonl")
     bulk = Bulk(input_file, kind, column, out, as_json)
-    of_folder = input_file is not None and input_file.is_dir()
-    alone = (prompt is not None and not of_folder) or (image is not None and input_file is None)
+    refuse_file_names([prompt])
+    of_images = input_file is not None and holds_images(input_file)
+    if of_images and image is not None:
+        raise TriptychError("give the pictures with --image or with --input, not both")
+    alone = (prompt is not None and not of_images) or (image is not None and input_file is None)
 
     def arguments(row: Row) -> dict[str, Any]:
         text = prompt if row.text is None else row.text

@@ -1,7 +1,8 @@
 """Options that several commands share."""
 
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -10,11 +11,11 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from triptych.bulk import running
-from triptych.bulk.decoding import STDIN
-from triptych.bulk.reading import Source
+from triptych.bulk.reading import STDIN, Source, holds_images, names_an_image
+from triptych.bulk.replacing import refuse_to_overwrite
 from triptych.bulk.rows import Row
 from triptych.client import Client
-from triptych_contract.errors import TriptychError
+from triptych_contract.errors import TriptychError, quote
 from triptych_contract.text_files import read_text
 
 Json = Annotated[bool, Option("--json", help="Print JSON, one object a line.")]
@@ -26,7 +27,9 @@ Url = Annotated[str, Option(metavar="HOST:GRPC_PORT", help="Or http://HOST:HTTP_
 Input = Annotated[Path | None, Option("--input", help="A text file with one item a line.")]
 Rows = Annotated[
     Path | None,
-    Option("--input", help="A text, CSV or JSON Lines file; a folder of images; or - for a pipe."),
+    Option(
+        "--input", help="A text, CSV or JSON Lines file; an image or a folder; or - for a pipe."
+    ),
 ]
 Out = Annotated[
     Path | None, Option(help="A .jsonl or .npy file. The same command resumes an unfinished one.")
@@ -35,6 +38,7 @@ Column = Annotated[str | None, Option(help="The column or key that holds the tex
 Format = Annotated[str | None, Option("--format", help="text, csv or jsonl. Default: by the name.")]
 Truncate = Annotated[int | None, Option(help="Keep this many tokens; -1 for as many as fit.")]
 
+_INPUT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson")
 _BATCH_ROWS = 256
 _BATCHES_AT_ONCE = 3
 
@@ -44,9 +48,20 @@ def texts_from(arguments: list[str], file: Path | None) -> list[str]:
         return arguments
     if arguments:
         raise TriptychError("give the text as an argument or with --input, not both")
+    if holds_images(file):
+        raise TriptychError(f"--input takes a list of files; give {file} as an argument")
     if not (lines := [line for line in read_text(file).split("\n") if line.strip()]):
         raise TriptychError(f"{file} has no text in it")
     return lines
+
+
+def refuse_file_names(arguments: Iterable[str | None]) -> None:
+    """A model would read the name, where the user meant the file."""
+    for text in filter(None, arguments):
+        if names_an_image(text):
+            raise TriptychError(f"{quote(text)} is a picture, not a text; give it with --image")
+        if text.lower().endswith(_INPUT_SUFFIXES) and os.path.isfile(text):
+            raise TriptychError(f"{quote(text)} is a file, not a text; give it with --input")
 
 
 @dataclass(frozen=True)
@@ -63,18 +78,22 @@ class Bulk:
         self, given: list[Row], client: Client, model: str, pairs: tuple[str, ...] = ()
     ) -> Source | list[Row]:
         """The arguments; or else the file; or else standard input."""
+        refuse_file_names(row.text for row in given)
+        if self.out:
+            if self.file or not given:
+                refuse_to_overwrite(self.out, [self.file or STDIN])
+            if self.out.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".npy"):
+                raise TriptychError("--out takes a file that ends in .jsonl or .npy")
         if given and self.file:
             if any(row.text is not None for row in given):
                 raise TriptychError("give the text as an argument or with --input, not both")
+            if holds_images(self.file):
+                raise TriptychError("give the pictures with --image or with --input, not both")
             rows = list(Source(self.file, self.kind, self.column, pairs, images=False))
             _check_paired(len(rows), len(given))
             return [replace(row, image=one.image) for row, one in zip(rows, given, strict=True)]
         if not (given or self.file) and sys.stdin.isatty():
             raise TriptychError("give the items as arguments, with --input, or through a pipe")
-        if self.out and self.file and self.out.resolve() == self.file.resolve():
-            raise TriptychError(f"--out would overwrite {self.out}, which is to be read")
-        if self.out and self.out.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".npy"):
-            raise TriptychError("--out takes a file that ends in .jsonl or .npy")
         if given:
             return given
         # To a model that reads no images, a column of file names is just another column.

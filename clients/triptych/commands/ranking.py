@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from triptych.bulk.columns import DOCUMENTS, PAIRS
 from triptych.bulk.rows import Row
@@ -25,8 +25,9 @@ from triptych.commands.options import (
     Url,
     inputs_of,
     paired,
+    refuse_file_names,
 )
-from triptych.progress import one_line
+from triptych.progress import one_line, say
 from triptych.results import Classification
 from triptych_contract.errors import TriptychError
 
@@ -80,6 +81,7 @@ def classify(
             found[one.index].append(one)
         return list(map(result, rows, found))
 
+    refuse_file_names(pair or ())
     bulk = Bulk(input_file, kind, column, out, as_json)
     with Client(url) as client:
         source = bulk.source(paired(texts, image), client, model, PAIRS)
@@ -114,6 +116,7 @@ def score(
     Example: triptych score --model ms-marco-MiniLM-L6-v2 "capital of France" "Paris" "Bananas"
     """
     query, *documents = [None, *(texts or [])] if image or not texts else texts
+    refuse_file_names([query])
     options: dict[str, Any] = {
         "task": "score",
         "score_method": method,
@@ -152,6 +155,8 @@ def rerank(
     method: Method = None,
     truncate: Truncate = None,
     as_json: Json = False,
+    column: Column = None,
+    kind: Format = None,
 ) -> None:
     """Print the documents that match a query best first, each after its number and score.
 
@@ -160,17 +165,34 @@ def rerank(
     if not texts:
         raise TriptychError("give a query, then documents as arguments or with --input")
     query, *documents = texts
-    bulk = Bulk(input_file, None, None, None, as_json)
+    refuse_file_names([query])
+    bulk = Bulk(input_file, kind, column, None, as_json)
     with Client(url) as client:
-        rows = list(source := bulk.source(list(map(Row, documents)), client, model, DOCUMENTS))
-        for row in rows:
-            if row.error or (row.pair or row.text) is None:
-                raise TriptychError(f"{source}, line {row.line}: {row.error or 'it has no text'}")
-        if not (documents := [row.pair or row.text or "" for row in rows]):
+        source = bulk.source(list(map(Row, documents)), client, model, DOCUMENTS)
+        rows = list(source)
+        by_index: dict[int, str] = {}
+        for index, row in enumerate(rows):
+            document = row.pair or row.text
+            if row.error or document is None:
+                where = f"{source}, line {row.line}" if row.line else row.image
+                say(f"error: {where}: {row.error or 'it has no text'}")
+            else:
+                by_index[index] = document
+        if not by_index:
             raise TriptychError(f"{source} has no text in it")
         ranked = client.rerank(
-            model, query, documents, top_n=top_n, score_method=method, truncate=truncate
+            model,
+            query,
+            list(by_index.values()),
+            top_n=top_n,
+            score_method=method,
+            truncate=truncate,
         )
-    for one in ranked:
+    indices = list(by_index)
+    for found in ranked:
+        one = dataclasses.replace(found, index=indices[found.index])
         plain = f"{one.index}\t{one.score:.6g}\t{one_line(one.document)}"
         print(json.dumps(dataclasses.asdict(one)) if as_json else plain)
+    if len(by_index) < len(rows):
+        say(f"{len(rows) - len(by_index)} of {len(rows)} rows failed")
+        raise Exit(1)

@@ -1,15 +1,15 @@
 """Captioned images in the Hugging Face imagefolder layout."""
 
-import csv
 import io
-import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from triptych_contract.errors import TriptychError
+from triptych_contract.errors import TriptychError, quote
+from triptych_contract.json_lines import read_json_lines
+from triptych_contract.tables import folded, read_table
 from triptych_contract.text_files import read_text
 
 _HELD_OUT_FOLDERS = ("test", "validation", "val", "dev")
@@ -20,6 +20,16 @@ _CAPTION_COLUMNS = ("text", "caption")
 class Example:
     image: Path
     caption: str
+
+
+class _MetadataSchema:
+    is_exact = True
+
+    def is_header(self, cells: list[str]) -> bool:
+        return len(cells) > 1 and "file_name" in map(folded, cells)
+
+    def missing(self, seen: object) -> str:
+        return f"there is no header with file_name and text in {quote(seen, 120)}"
 
 
 def read_dataset(folder: Path) -> tuple[list[Example], list[Example]]:
@@ -64,36 +74,19 @@ def _example(folder: Path, row: dict[str, Any], where: str) -> Example:
 
 
 def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except ValueError as error:
-            raise TriptychError(f"{path}, line {number}: not JSON ({error})") from error
-        if not isinstance(row, dict):
-            raise TriptychError(f"{path}, line {number}: not a JSON object")
-        yield number, row
+    for record in read_json_lines(io.StringIO(read_text(path)), str(path)):
+        if not isinstance(record.value, dict):
+            error = record.error or "not a JSON object"
+            raise TriptychError(f"{path}, line {record.line}: {error}")
+        yield record.line, {folded(key): value for key, value in record.value.items()}
 
 
 def _csv_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    text = read_text(path)
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, row) for row in reader if any(map(str.strip, row))]
-        except csv.Error as error:
-            raise TriptychError(f"{path}, line {reader.line_num}: {error}") from error
-        # Spreadsheets can put a title above the header.
-        for index, (_, row) in enumerate(rows):
-            header = [cell.strip().lower() for cell in row]
-            if "file_name" in header and len(header) > 1:
-                for number, cells in rows[index + 1 :]:
-                    if any(map(str.strip, cells[len(header) :])):
-                        raise TriptychError(
-                            f"{path}, line {number}: more cells than the header has; "
-                            f"put quotes around a caption that holds {delimiter!r}"
-                        )
-                    yield number, dict(zip(header, cells, strict=False))
-                return
-    raise TriptychError(f"{path} has no header with file_name and text")
+    lines = io.StringIO(read_text(path))
+    table = read_table(lines, str(path), _MetadataSchema(), skip_initial_space=True)
+    names = list(map(folded, table.header))
+    for record in table.records:
+        if record.error:
+            raise TriptychError(f"{path}, line {record.line}: {record.error}")
+        if not record.is_empty:
+            yield record.line, dict(zip(names, record.cells, strict=True))
