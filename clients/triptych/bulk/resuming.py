@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from triptych.bulk.replacing import Replacement
 from triptych.bulk.rows import Row
 from triptych.bulk.writing import JsonLines, Npy, Result, Writer
 from triptych_contract.errors import TriptychError
@@ -17,20 +18,22 @@ _SAVE_EVERY_S = 1.0
 
 
 class Output:
-    """Until it is finished, `NAME.progress` says how far the file is whole, and what made it.
+    """Results go to `NAME.partial`, which becomes `NAME` when it is finished.
 
-    The file is not touched before the first result.
+    Until then, `NAME.progress` says how far it is whole, and what made it. Nothing is written
+    before the first result.
     """
 
     def __init__(self, path: Path, command: str, rows: Iterator[Row]) -> None:
         """Takes the rows that are done already out of `rows`."""
         self._path = path
+        self._replacement = Replacement(path)
         self._note = path.with_name(f"{path.name}.progress")
         self._digest = hashlib.sha256(command.encode())
         self._writer: Writer | None = None
         self._saved_at = 0.0
         self._state: dict[str, Any] = {"rows": 0, "failed": 0, "bytes": 0, "writer": {}}
-        if self._note.exists():
+        if self._note.exists() and self._replacement.partial.exists():
             self._resume(rows)
         self.num_done: int = self._state["rows"]
         self.num_failed: int = self._state["failed"]
@@ -63,6 +66,8 @@ class Output:
 
     def finish(self) -> None:
         self.save()
+        self.close()
+        self._replacement.commit()
         self._note.unlink(missing_ok=True)
 
     def close(self) -> None:
@@ -77,19 +82,17 @@ class Output:
             self._state = json.loads(self._note.read_bytes())
             for row in islice(rows, self._state["rows"]):
                 self._absorb(row)
-            whole = self._path.stat().st_size >= self._state["bytes"]
+            whole = self._replacement.partial.stat().st_size >= self._state["bytes"]
             same = whole and self._digest.hexdigest() == self._state["digest"]
         except (OSError, ValueError, KeyError, TypeError):
             same = False
         if not same:
             raise TriptychError(
-                f"{self._path} is the unfinished work of another command or input; "
+                f"{self._replacement.partial} is the unfinished work of another command or input; "
                 f"choose another --out, or delete {self._note} to start again"
             )
 
     def _open(self) -> Writer:
-        self._file = file = os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
-        file.truncate(self._state["bytes"])
-        file.seek(self._state["bytes"])
+        self._file = file = self._replacement.open(keep_bytes=self._state["bytes"])
         is_array = self._path.suffix.lower() == ".npy"
         return Npy(file, **self._state["writer"]) if is_array else JsonLines(file)

@@ -1,6 +1,7 @@
 """ocr."""
 
 import html
+import io
 import json
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,13 +9,18 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from triptych import Overloaded, TimedOut, UnknownModel, Unreachable
 from triptych import ocr as reading
+from triptych.bulk.replacing import Replacement, refuse_to_overwrite
 from triptych.client import Client
 from triptych.commands.options import Input, Json, Url, texts_from
 from triptych.documents import Page, pages_of
 from triptych.progress import counting, say
 from triptych.results import Generation
-from triptych_contract.errors import TriptychError
+from triptych_contract.errors import Cancelled, TriptychError
+
+# These say nothing of the page, so a run that met one is not complete.
+_SERVER_FAILURES = (Cancelled, Overloaded, TimedOut, UnknownModel, Unreachable)
 
 
 def ocr(
@@ -38,27 +44,37 @@ def ocr(
     paths = [Path(name).expanduser() for name in texts_from(files or [], input_file)]
     if not paths:
         raise TriptychError("give images or PDFs, as arguments or listed in --input")
-    if out and out.exists() and any(one.exists() and out.samefile(one) for one in paths):
-        raise TriptychError(f"--out would overwrite {out}, which is to be read")
-    pages, failed = [page for path in paths for page in pages_of(path, dpi)], 0
+    if out:
+        refuse_to_overwrite(out, [*paths, input_file] if input_file else paths)
+    replacement = Replacement(out) if out else None
+    pages = [page for path in paths for page in pages_of(path, dpi)]
+    failures: list[TriptychError] = []
     with Client(url) as client, ExitStack() as stack:
         name = _page_reader(client, model)
-        output = stack.enter_context(out.open("w", encoding="utf-8")) if out else None
+        output = None
+        if replacement:
+            output = stack.enter_context(io.TextIOWrapper(replacement.open(), "utf-8"))
         advance = stack.enter_context(counting("Reading pages", len(pages)))
         answers = reading.read_pages(
             client, name, pages, concurrency, prompt=prompt, max_tokens=max_tokens
         )
         for index, (page, answer) in enumerate(answers):
             if isinstance(answer, TriptychError):
-                failed += 1
+                failures.append(answer)
                 say(f"error: {page}: {answer}")
             elif answer.finish_reason == "length":
                 say(f"warning: {page}: cut short after {answer.num_output_tokens} tokens")
             text = _json(page, answer) if as_json else "\n" * bool(index) + _markdown(page, answer)
             print(text, file=output, flush=True)
             advance(1)
-    if failed:
-        say(f"{failed} of {len(pages)} pages failed")
+    if out and replacement:
+        server_failed = any(isinstance(failure, _SERVER_FAILURES) for failure in failures)
+        if out.is_file() and (server_failed or len(failures) == len(pages)):
+            say(f"{out} is left as it was; this run's pages are in {replacement.partial}")
+        else:
+            replacement.commit()
+    if failures:
+        say(f"{len(failures)} of {len(pages)} pages failed")
         raise Exit(1)
 
 

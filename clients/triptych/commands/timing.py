@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from triptych.bulk.replacing import Replacement
 from triptych_contract.errors import TriptychError, quote
 
 _PARTS = ("generation", "starter", "pooling", "replicas")
@@ -67,7 +68,10 @@ def bench(
         print(as_text(found), flush=True)
         plotted |= found if as_text is format_report else {}
         if out:
-            out.write_text(json.dumps(report, indent=2) + "\n")
+            replacement = Replacement(out)
+            with replacement.open() as file:
+                file.write(f"{json.dumps(report, indent=2)}\n".encode())
+            replacement.commit()
     if out and plotted:
         draw_report(plotted, out.with_name(f"{out.stem}-plot.png"))
 
