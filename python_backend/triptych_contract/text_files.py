@@ -19,6 +19,8 @@ _OPENING_BYTES = 2**16
 # Bytes that do not decode are kept as lone surrogates. No text holds those, so only their own
 # line is lost.
 _UNDECODED = re.compile("[\udc00-\udcff]")
+# A line that has one of these beside such bytes is damaged UTF-8, and not a code page's text.
+_UTF_8_LETTER = re.compile("[^\x00-\x7f\udc00-\udcff]")
 # Another code page's text: a whole word of such bytes, or what in Windows-1252 would be a
 # superscript or an inverted question mark inside a word.
 _NOT_WESTERN = re.compile("[\udc80-\udcff]{4}|[a-z][\udcb3\udcb9\udcbf][a-z]")
@@ -71,7 +73,7 @@ def decode_lines(stream: Any, name: str) -> Iterator[str]:
     may_be_windows_1252 = not _is_another_code_page(opening)
     # Each line is decided alone, since a file's first `£` may come long after its opening.
     for line in io.TextIOWrapper(buffered, "utf-8-sig", "surrogateescape"):
-        if may_be_windows_1252 and has_undecoded_bytes(line):
+        if may_be_windows_1252 and has_undecoded_bytes(line) and not _UTF_8_LETTER.search(line):
             yield line.encode("utf-8", "surrogateescape").decode("cp1252", "surrogateescape")
         else:
             yield line

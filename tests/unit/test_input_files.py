@@ -104,6 +104,12 @@ def test_a_windows_csv_gives_the_clean_files_rows(read, text, num_plain_rows):
     assert [(row.text, row.error) for row in rows[num_plain_rows:]] == [(text, None)] * 3
 
 
+def test_utf_8_that_was_cut_inside_a_character_is_not_taken_for_a_code_page(read):
+    cut, whole = read("a.txt", "café €".encode()[:-1] + "\nthé\n".encode())
+    assert "not UTF-8" in cut.error
+    assert whole.text == "thé"
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
