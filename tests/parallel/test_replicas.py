@@ -2,9 +2,9 @@
 
 import re
 import shutil
+import socket
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -25,6 +25,11 @@ OPTIONS = {"max_tokens": 60, "ignore_eos": True}
 def answered(one):
     page = httpx2.get(f"http://{one.address('metrics')}/metrics", trust_env=False).text
     return float(re.search(r'requests_total{model="words",outcome="ok".*} (\S+)', page)[1])
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def ways(front, grpc, http, web):
@@ -49,14 +54,15 @@ def ways(front, grpc, http, web):
 @pytest.mark.parametrize("ending", ["drain", "kill"])
 def test_replicas_share_the_load_and_one_can_go(root, words_repository, ending):
     def keep_asking(ask):
-        endings = Counter()
+        answers, failed_at = set(), []
         while not enough.is_set():
+            sent_at = time.monotonic()
             try:
-                endings[ask()] += 1
+                answers.add(ask())
             except (TriptychError, httpx2.HTTPError) as error:
                 print(repr(error))
-                endings[None] += 1
-        return endings
+                failed_at.append(sent_at)
+        return answers, failed_at
 
     enough = threading.Event()
     with (
@@ -82,6 +88,9 @@ def test_replicas_share_the_load_and_one_can_go(root, words_repository, ending):
                 for one in (serve, *serve.children(recursive=True)):
                     one.kill()
             leaving.process.wait(30)
+            # A killed process still takes connections until the kernel has closed its ports.
+            wait_until(lambda: not any(map(listens, leaving.ports.values())))
+            gone_at = time.monotonic()
             time.sleep(1)
             before = answered(staying)
             wait_until(lambda: answered(staying) > before + 20)
@@ -89,6 +98,6 @@ def test_replicas_share_the_load_and_one_can_go(root, words_repository, ending):
             enough.set()
         endings = [one.result() for one in clients]
     assert len(texts) == 1
-    for one in endings:
-        assert one.keys() - {None} == texts
-        assert one[None] <= (ending == "kill")  # A client has one request out at a time.
+    for answers, failed_at in endings:
+        assert answers == texts
+        assert [sent_at for sent_at in failed_at if ending == "drain" or sent_at > gone_at] == []
