@@ -8,9 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
-from charset_normalizer.utils import identify_sig_or_bom
-
 from triptych_contract.errors import TriptychError
 from triptych_contract.image_files import starts_as_image
 
@@ -92,6 +89,8 @@ def _is_another_code_page(opening: bytes) -> bool:
 
     charset-normalizer's verdict is not enough, since it also rejects Finnish and curly quotes.
     """
+    from charset_normalizer import from_bytes
+
     if not _NOT_WESTERN.search(opening.decode("utf-8", "surrogateescape")):
         return False
     return from_bytes(opening, cp_isolation=["cp1252"]).best() is None
@@ -99,6 +98,10 @@ def _is_another_code_page(opening: bytes) -> bool:
 
 def _wide_encoding(opening: bytes) -> str | None:
     """UTF-16 or UTF-32, if that is what the file is in."""
+    # Imported here, so that the contract loads with the standard library alone.
+    from charset_normalizer import from_bytes
+    from charset_normalizer.utils import identify_sig_or_bom
+
     marked, _ = identify_sig_or_bom(opening)
     if marked in ("utf_16", "utf_32"):
         return marked
