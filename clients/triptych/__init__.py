@@ -3,7 +3,7 @@
 from triptych.async_client import AsyncClient
 from triptych.client import Client
 from triptych.results import Classification, Encoding, Generation, ModelInfo, Ranked
-from triptych.transport.connection import TimedOut, Tls, UnknownModel, Unreachable
+from triptych.transport.connection import ExportChanged, TimedOut, Tls, UnknownModel, Unreachable
 from triptych_contract.errors import (
     InternalError,
     InvalidRequest,
@@ -17,6 +17,7 @@ __all__ = [
     "Classification",
     "Client",
     "Encoding",
+    "ExportChanged",
     "Generation",
     "InternalError",
     "InvalidRequest",

@@ -14,7 +14,10 @@ from triptych.calls import Picture, Pictures, Prompt, Texts
 from triptych.results import Classification, Encoding, Generation, ModelInfo, Ranked
 from triptych.transport.connection import Unreachable
 from triptych.transport.over_grpc import AsyncGrpc
+from triptych.wire import require_export
+from triptych_contract import layout
 from triptych_contract.errors import InternalError, TriptychError
+from triptych_contract.identity import EXPORT_ID
 
 if TYPE_CHECKING:
     from triptych.transport.over_http import AsyncHttp
@@ -104,16 +107,27 @@ class AsyncClient(calls.BaseClient):
         self, model: str, texts: Texts = None, *, image: Pictures = None, **options: Any
     ) -> Encoding:
         values, parts = {"text_input": texts, "image": image, **options}, []
+        export_id = options.get(EXPORT_ID)
         for part, request in self._encode_requests(model, values):
+            if export_id is None and not part.is_last:
+                # The model may be reloaded between two parts.
+                export_id = (await self.model(model)).export_id
+            require_export(request, export_id)
             with part.numbered():
                 parts.append(Encoding.read(await self._retried(self._transport.infer, request)))
         return Encoding.join(parts)
 
     async def models(self) -> list[ModelInfo]:
         ready, found = await self._retried(self._transport.ready_models), []
-        for door in calls.doors(ready):
-            found += calls.model_info(ready, await self._retried(self._transport.parameters, door))
+        for name in calls.export_names(ready):
+            if calls.is_ours(await self._retried(self._transport.parameters, name + layout.ENCODE)):
+                found.append(await self.model(name))
         return found
+
+    async def model(self, name: str) -> ModelInfo:
+        """The export that is served under this name now."""
+        request = calls.describe_request(name)
+        return ModelInfo.read(await self._retried(self._transport.infer, request))
 
     async def is_ready(self) -> bool:
         self._check_open()

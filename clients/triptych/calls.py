@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
-from triptych.results import ModelInfo, Ranked
+from triptych.results import Ranked
 from triptych.transport.connection import Connection, Tls, Unreachable
 from triptych.wire import as_list, make_request, to_bytes
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest, Overloaded, TriptychError, quote
+from triptych_contract.identity import DESCRIBE
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -79,7 +80,7 @@ class BaseClient:
             if len(batch) == self._batch_size or size >= _BATCH_BYTES or index == count - 1:
                 part = dict(zip(cut, zip(*batch, strict=True), strict=True))
                 yield (
-                    Part(first, tuple(cut)),
+                    Part(first, tuple(cut), is_last=index == count - 1),
                     make_request(model + layout.ENCODE, _ENCODE, whole | part),
                 )
                 first, size, batch = index + 1, 0, []
@@ -91,6 +92,7 @@ class Part:
 
     first: int = 0
     names: tuple[str, ...] = ()
+    is_last: bool = True
 
     @contextmanager
     def numbered(self) -> Iterator[None]:
@@ -175,14 +177,16 @@ def ranked(texts: Sequence[str], scores: Sequence[float], top_n: int | None) -> 
     return sorted(found, key=lambda one: -one.score)[:top_n]
 
 
-def doors(ready: Collection[str]) -> list[str]:
-    return sorted(name for name in ready if name.endswith(layout.ENCODE))
+def export_names(ready: Collection[str]) -> list[str]:
+    """The NAME of each `NAME_encode`."""
+    entry_points = sorted(name for name in ready if name.endswith(layout.ENCODE))
+    return [name.removesuffix(layout.ENCODE) for name in entry_points]
 
 
-def model_info(ready: Collection[str], parameters: Mapping[str, str]) -> list[ModelInfo]:
-    """From a door's config. Empty for a model that is not ours."""
-    if not (name := parameters.get("export")):
-        return []
-    # Before format version 3, a config did not list its tasks.
-    tasks = parameters.get("tasks", "generate embed score" if name in ready else "embed score")
-    return [ModelInfo(name, tasks.split(), name + layout.PREPROCESS in ready)]
+def is_ours(parameters: Mapping[str, str]) -> bool:
+    """From a model's config. A Triton may also hold models that Triptych did not export."""
+    return "export" in parameters
+
+
+def describe_request(model: str) -> Any:
+    return make_request(model + layout.ENCODE, _ENCODE, {"task": DESCRIBE})

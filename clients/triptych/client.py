@@ -14,7 +14,10 @@ from triptych.calls import Picture, Pictures, Prompt, Texts
 from triptych.results import Classification, Encoding, Generation, ModelInfo, Ranked
 from triptych.transport.connection import Unreachable
 from triptych.transport.over_grpc import Grpc
+from triptych.wire import require_export
+from triptych_contract import layout
 from triptych_contract.errors import InternalError, TriptychError
+from triptych_contract.identity import EXPORT_ID
 
 if TYPE_CHECKING:
     from triptych.transport.over_http import Http
@@ -111,7 +114,12 @@ class Client(calls.BaseClient):
     ) -> Encoding:
         """Any task of `NAME_encode`, with all of its outputs. A long list goes in parts."""
         values, parts = {"text_input": texts, "image": image, **options}, []
+        export_id = options.get(EXPORT_ID)
         for part, request in self._encode_requests(model, values):
+            if export_id is None and not part.is_last:
+                # The model may be reloaded between two parts.
+                export_id = self.model(model).export_id
+            require_export(request, export_id)
             with part.numbered():
                 parts.append(Encoding.read(self._retried(self._transport.infer, request)))
         return Encoding.join(parts)
@@ -119,9 +127,15 @@ class Client(calls.BaseClient):
     def models(self) -> list[ModelInfo]:
         """The exports that are ready, by name."""
         ready, found = self._retried(self._transport.ready_models), []
-        for door in calls.doors(ready):
-            found += calls.model_info(ready, self._retried(self._transport.parameters, door))
+        for name in calls.export_names(ready):
+            if calls.is_ours(self._retried(self._transport.parameters, name + layout.ENCODE)):
+                found.append(self.model(name))
         return found
+
+    def model(self, name: str) -> ModelInfo:
+        """The export that is served under this name now."""
+        request = calls.describe_request(name)
+        return ModelInfo.read(self._retried(self._transport.infer, request))
 
     def is_ready(self) -> bool:
         self._check_open()

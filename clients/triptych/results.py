@@ -1,5 +1,6 @@
 """What the client returns. The fields are the models' outputs, and keep their meaning."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -117,8 +118,25 @@ class Ranked:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """One export on a server. Beside those of `NAME_encode`, `tasks` may have generate and ocr."""
+    """One export on a server. Beside those of `NAME_encode`, `tasks` may have generate and ocr.
+
+    `export_id` changes whenever the answers may. `width` is that of an embedding, if it gives any.
+    `sampling_defaults` has the sampling options that the checkpoint recommends.
+    """
 
     name: str
     tasks: list[str]
     reads_images: bool
+    source: str
+    revision: str | None
+    precision: str
+    width: int | None
+    context_tokens: int
+    export_id: str
+    sampling_defaults: dict[str, float | int]
+
+    @staticmethod
+    def read(outputs: Outputs) -> "ModelInfo":
+        # A newer server may tell more than this client has fields for.
+        values = json.loads(outputs["labels"][0])
+        return ModelInfo(**{name: values[name] for name in ModelInfo.__annotations__})

@@ -13,6 +13,7 @@ from tritonclient.utils import deserialize_bytes_tensor
 
 from triptych.results import Outputs
 from triptych_contract.errors import InvalidRequest, quote
+from triptych_contract.identity import EXPORT_ID
 from triptych_contract.tensors import NUMPY_TYPES, TensorSpec
 
 _ORIENTATION = 0x0112
@@ -24,6 +25,9 @@ def make_request(model: str, specs: Sequence[TensorSpec], values: Mapping[str, A
     known = {spec.name: spec for spec in specs}
     request = service_pb2.ModelInferRequest(model_name=model)
     for name, value in values.items():
+        if name == EXPORT_ID:
+            require_export(request, value)
+            continue
         if name not in known:
             raise InvalidRequest(f"{quote(name)} is not an input; these are: {', '.join(known)}")
         if value is None:
@@ -41,6 +45,15 @@ def make_request(model: str, specs: Sequence[TensorSpec], values: Mapping[str, A
         request.inputs.add(name=name, datatype=spec.datatype, shape=shape)
         request.raw_input_contents.append(raw)
     return request
+
+
+def require_export(request: Any, export_id: str | None) -> None:
+    """Has any other export refuse the request. With None, every export takes it."""
+    if export_id is None:
+        return
+    if not isinstance(export_id, str):
+        raise InvalidRequest(f"{EXPORT_ID} takes text, not {quote(export_id)}")
+    request.parameters[EXPORT_ID].string_param = export_id
 
 
 def read_response(response: Any) -> Outputs:

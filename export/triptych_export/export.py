@@ -7,6 +7,7 @@ from pathlib import Path
 
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
+from triptych_contract.identity import compute_export_id
 from triptych_contract.manifest import (
     Manifest,
     Measurement,
@@ -39,6 +40,8 @@ from triptych_export.parts import (
 from triptych_export.perf_inputs import write_perf_inputs
 from triptych_export.poolers.pooler import Pooler, PoolerOptions, read_pooler
 from triptych_export.progress import say
+from triptych_export.revisions import exporter_revision
+from triptych_export.sampling_defaults import read_sampling_defaults
 from triptych_export.sources import (
     AnySource,
     EncoderSource,
@@ -167,6 +170,7 @@ class _Job:
         self._pooler = pooler
         self._repository = repository
         self._options = options
+        self._origin = source.origin(repository)
         self._checks: dict[str, Check] = {}
         if isinstance(source, EncoderSource) and not options.skip_verify:
             self._checks = {"encoder": EncoderGate(source.encoder)}
@@ -182,7 +186,7 @@ class _Job:
         source = self._source
         manifest = Manifest(
             self._name,
-            source.origin(self._repository),
+            self._origin,
             source.language_spec(),
             source.vision_spec(),
             runtime=target.runtime,
@@ -191,10 +195,13 @@ class _Job:
             encoder=source.encoder.spec if isinstance(source, EncoderSource) else None,
             pooler=self._pooler.spec,
             matching=source.matching_spec() if isinstance(source, MatchingSource) else None,
+            exporter_revision=exporter_revision(),
         )
         if isinstance(source, Source):
             manifest = replace(
-                manifest, language_runtime=target.language_runtime(manifest.language)
+                manifest,
+                language_runtime=target.language_runtime(manifest.language),
+                sampling_defaults=read_sampling_defaults(source.checkpoint),
             )
             if not self._options.settings.get("context_tokens"):
                 source = source.within(targets.usual_context(manifest))
@@ -237,6 +244,8 @@ class _Job:
                 parts = [*filter(None, [vision]), LanguagePart(source, vision, folder, manifest)]
             for part in parts:
                 manifest = self._choose(part, folder, manifest)
+            write_manifest(manifest, folder)
+            manifest = replace(manifest, export_id=compute_export_id(folder, manifest))
             write_manifest(manifest, folder)
         return manifest
 

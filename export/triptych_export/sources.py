@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from triptych_contract.digests import digest_of
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import LanguageSpec, MatchingSpec, Origin, VisionSpec
 from triptych_export import STARTER, STARTER_FOLDER, blip2
@@ -14,6 +15,7 @@ from triptych_export.deepseek.opening import PageReader, open_deepseek
 from triptych_export.encoders.source import Encoder, open_encoder
 from triptych_export.language_models import LanguageModel, generates, open_alone
 from triptych_export.poolers.pooler import Body
+from triptych_export.revisions import checkpoint_revision, folder_revision
 
 _LEAST_TEXT = 8
 
@@ -28,7 +30,10 @@ class _Located:
         location = self.location
         if self.kind == "folder":
             location = os.path.relpath(location, repository.resolve())
-        return Origin(self.kind, location, self.checkpoint.revision)
+        return Origin(self.kind, location, self.revision())
+
+    def revision(self) -> str:
+        return checkpoint_revision(self.checkpoint)
 
     def vision_spec(self) -> VisionSpec | None:
         return None
@@ -50,6 +55,13 @@ class Source(_Located):
     language_model: LanguageModel
     bridge: stored.Bridge | None = None
     page_reader: PageReader | None = None
+
+    def revision(self) -> str:
+        if not self.bridge or self.bridge.folder == self.checkpoint.folder:
+            return super().revision()
+        # A trained bridge has a folder of its own, between two checkpoints.
+        frozen = (self.bridge.tower.checkpoint, self.checkpoint)
+        return digest_of(folder_revision(self.bridge.folder), *map(checkpoint_revision, frozen))
 
     def within(self, context_tokens: int) -> "Source":
         vision = self.vision_spec()

@@ -14,15 +14,19 @@ from triptych_contract.runtimes import ONNX_RUNTIME, RuntimeSpec, runtime_named
 
 # What an older version lacks means what its default means. Version 2 added `build`, `encoder` and
 # `pooler`; version 3, `matching` and the fields with defaults in `LanguageSpec` and `VisionSpec`;
-# version 4, `language_runtime`.
-FORMAT_VERSION = 4
+# version 4, `language_runtime`; version 5, `sampling_defaults`, `exporter_revision`, `export_id`
+# and a folder's `revision`.
+FORMAT_VERSION = 5
 SUFFIX = ".manifest.json"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
 @dataclass(frozen=True)
 class Origin:
-    """`kind` is starter, hub or folder. A folder's `location` is relative to the repository."""
+    """`kind` is starter, hub or folder. A folder's `location` is relative to the repository.
+
+    `revision` is a commit on the hub, or otherwise a digest of the source's files.
+    """
 
     kind: str
     location: str
@@ -146,6 +150,11 @@ class Manifest:
     matching: MatchingSpec | None = None
     # Where the language model has another runtime than the rest.
     language_runtime: str | None = None
+    # The checkpoint's own temperature, top_p, top_k and repetition_penalty, where it states them.
+    sampling_defaults: dict[str, float | int] = field(default_factory=dict)
+    exporter_revision: str | None = None
+    # `identity.export_id_of` also gives one to an export that stores none.
+    export_id: str | None = None
 
     @property
     def runtime_spec(self) -> RuntimeSpec:
@@ -183,13 +192,17 @@ def exports_in(repository: Path) -> list[str]:
     return sorted(filter(_NAME.fullmatch, names))
 
 
+def manifest_path(repository: Path, name: str) -> Path:
+    return repository / f"{name}{SUFFIX}"
+
+
 def write_manifest(manifest: Manifest, repository: Path) -> None:
     values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-    (repository / f"{manifest.name}{SUFFIX}").write_text(json.dumps(values, indent=2) + "\n")
+    manifest_path(repository, manifest.name).write_text(json.dumps(values, indent=2) + "\n")
 
 
 def read_manifest(repository: Path, name: str) -> Manifest:
-    path = repository / f"{name}{SUFFIX}"
+    path = manifest_path(repository, name)
     try:
         values = json.loads(path.read_bytes())
         if (version := values.pop("format_version")) not in range(1, FORMAT_VERSION + 1):

@@ -132,7 +132,7 @@ def test_a_killed_run_resumes_and_refuses_another_input(call, server, tmp_path, 
 
 
 def test_models_doctor_and_every_commands_example(call):
-    assert call("models").stdout.splitlines()[2].split()[:5] == [
+    assert call("models").stdout.splitlines()[4].split()[:5] == [
         "eyes",
         "text,",
         "images",

@@ -31,6 +31,7 @@ EXPORTS = {
     "v3/repository": {"captions": PICTURE, "pages": PAGE, "chat": None},
     "v3/devices": {"t5": PICTURE, "experts": PAGE, "engines": PICTURE, "gpu": None},
     "v4/repository": {"mixed": PICTURE},
+    "v5/repository": {"tuned": None},
 }
 # These are below fp32, so a near tie between tokens may go another way on another processor.
 ROUNDED = ("old", "gpu")

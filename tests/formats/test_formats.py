@@ -5,8 +5,10 @@ new in it. Never regenerate one: add a folder for a new version.
 """
 
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
 from PIL import Image
@@ -17,12 +19,15 @@ from support.oracle import Oracle, error, unit
 from support.serving import api_for, served
 from triptych import InvalidRequest
 from triptych.server.repositories import resolve
-from triptych_contract.manifest import FORMAT_VERSION
+from triptych_contract.identity import compute_export_id, export_id_of
+from triptych_contract.manifest import FORMAT_VERSION, SUFFIX, read_manifest
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate.verify import verify
 
 VERSIONS = [Path(__file__).with_name(f"v{number}") for number in range(1, FORMAT_VERSION + 1)]
 BRIDGE = VERSIONS[0] / "bridge"
+# A job that was begun with one of these must resume under every later release.
+OLD_IDS = {"v1": "4b05775eeab50e0e", "v2": "cb69440f10639a41"}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +40,8 @@ def test_a_repository_serves_with_its_stored_options_and_verifies(folder):
         answer = server.client.generate("old", "hi", image=picture, max_tokens=1, logprobs=True)
         with pytest.raises(InvalidRequest, match="max_items is 3"):
             server.client.embed("old", ["a"] * 4)
+        described = server.client.model("old")
+        assert (described.export_id, described.sampling_defaults) == (OLD_IDS[folder.name], {})
         with api_for(server.url) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="-") as api:
             # Their configs have no `fit_max_tokens`, `messages` or `n`.
             completion = api.completions.create(model="old", prompt="hi", n=2)
@@ -85,7 +92,27 @@ def test_every_stored_repository_has_all_that_serve_asks_for():
     repositories = sorted(
         {one.parent for one in Path(__file__).parent.glob("v*/*/*.manifest.json")}
     )
-    assert [len(resolve([str(one)])[one.resolve()]) for one in repositories] == [1, 2, 4, 4, 1]
+    assert [len(resolve([str(one)])[one.resolve()]) for one in repositories] == [1, 2, 4, 4, 1, 1]
+
+
+def test_every_stored_export_has_an_id_of_its_own_that_follows_its_weights(tmp_path):
+    def id_at(path):
+        return export_id_of(path.parent, read_manifest(path.parent, path.name.removesuffix(SUFFIX)))
+
+    ids = [id_at(path) for path in Path(__file__).parent.glob(f"v*/*/*{SUFFIX}")]
+    assert len(set(ids)) == len(ids) == 13
+
+    copy = shutil.copytree(VERSIONS[0] / "repository", tmp_path / "copy")
+    assert id_at(copy / f"old{SUFFIX}") == OLD_IDS["v1"]
+    embeddings = copy / "old/1/token_embeddings.npy"
+    np.save(embeddings, np.load(embeddings) * 2)
+    assert id_at(copy / f"old{SUFFIX}") not in ids
+
+
+def test_a_version_5_manifest_has_its_identity_and_sampling_defaults():
+    manifest = read_manifest(VERSIONS[4] / "repository", "tuned")
+    assert manifest.sampling_defaults == {"temperature": 0.7, "top_k": 20}
+    assert manifest.export_id == compute_export_id(VERSIONS[4] / "repository", manifest)
 
 
 def test_a_bridge_exports(tmp_path):

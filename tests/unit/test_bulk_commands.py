@@ -24,7 +24,10 @@ class FakeClient:
     failure = KeyboardInterrupt
 
     def models(self):
-        return [SimpleNamespace(name="m", tasks=["ocr"], reads_images=True)]
+        return [self.model("m")]
+
+    def model(self, name):
+        return SimpleNamespace(name=name, tasks=["ocr"], reads_images=True, export_id="first")
 
     def encode(self, model, texts=None, image=None, **options):
         if "the last" in (texts or ()):

@@ -1,5 +1,6 @@
 """The application, and its routes that run no model."""
 
+import dataclasses
 import threading
 import time
 from collections.abc import AsyncIterator
@@ -80,4 +81,6 @@ async def model(name: str, triton: Triton) -> Response:
 
 def _card(info: ModelInfo) -> dict[str, Any]:
     usual = {"id": info.name, "object": "model", "created": _STARTED, "owned_by": "triptych"}
-    return usual | {"tasks": info.tasks, "reads_images": info.reads_images}
+    own = dataclasses.asdict(info)
+    del own["name"]
+    return usual | own

@@ -24,9 +24,10 @@ class Output:
     before the first result.
     """
 
-    def __init__(self, path: Path, command: str, rows: Iterator[Row]) -> None:
+    def __init__(self, path: Path, command: str, export_id: str, rows: Iterator[Row]) -> None:
         """Takes the rows that are done already out of `rows`."""
         self._path = path
+        self._export_id = export_id
         self._replacement = Replacement(path)
         self._note = path.with_name(f"{path.name}.progress")
         self._digest = hashlib.sha256(command.encode())
@@ -53,6 +54,7 @@ class Output:
         self._state = {
             "rows": self.num_done,
             "failed": self.num_failed,
+            "export_id": self._export_id,
             "digest": self._digest.hexdigest(),
             "writer": self._writer.settle(),
             "bytes": self._file.tell(),
@@ -90,6 +92,13 @@ class Output:
             raise TriptychError(
                 f"{self._replacement.partial} is the unfinished work of another command or input; "
                 f"choose another --out, or delete {self._note} to start again"
+            )
+        if self._state.get("export_id") != self._export_id:
+            raise TriptychError(
+                f"{self._replacement.partial} was begun with another export of this model, and its "
+                f"results cannot be mixed with those of {self._export_id}; serve that export "
+                f"({self._state.get('export_id', 'not recorded')}), or delete {self._note} to "
+                "start again"
             )
 
     def _open(self) -> Writer:

@@ -15,6 +15,7 @@ from triptych.bulk.resuming import Output
 from triptych.bulk.rows import Row
 from triptych.bulk.writing import Printer, Result
 from triptych.progress import counting, say
+from triptych.transport.connection import ExportChanged
 from triptych_contract.errors import InternalError, InvalidRequest, TriptychError
 
 # How the messages start that are about an item. Any other would be the same for every row.
@@ -25,16 +26,17 @@ _ABOUT_AN_ITEM = re.compile(
 _MOST_IMAGES = 8
 _MOST_FIRST_FAILURES = 100
 
-# Gives a result for each of some rows of one shape.
-Ask = Callable[[Sequence[Row]], Sequence[Result]]
+# Gives a result for each of some rows of one shape, from the export with this id.
+Ask = Callable[[Sequence[Row], str], Sequence[Result]]
 Answers = list[tuple[Row, Result | str]]
 
 
 @dataclass(frozen=True)
 class Job:
-    """`command` is all that decides the results, beside the rows."""
+    """`command` and the export are all that decides the results, beside the rows."""
 
     command: str
+    export_id: str
     ask: Ask
     batch_size: int
     concurrency: int
@@ -49,13 +51,15 @@ def run(job: Job, source: Source | list[Row], out: Path | None, as_json: bool) -
         "" if isinstance(source, list) else source,
     )
     with ExitStack() as stack:
-        output = stack.enter_context(closing(Output(out, job.command, rows))) if out else None
+        output = None
+        if out:
+            output = stack.enter_context(closing(Output(out, job.command, job.export_id, rows)))
         done, failed = (output.num_done, output.num_failed) if output else (0, 0)
         if done:
             say(f"Resuming {out} after {done} rows")
         advance = stack.enter_context(counting("Rows", total)) if label else lambda _: None
         advance(done)
-        answered = in_order(partial(_answers, job.ask), _batches(rows, job), job.concurrency)
+        answered = in_order(partial(_answers, job), _batches(rows, job), job.concurrency)
         for answers in answered if done or not label else _unless_all_fail(answered, label):
             for row, result in answers:
                 if isinstance(result, str):
@@ -114,12 +118,17 @@ def _batches(rows: Iterable[Row], job: Job) -> Iterator[list[Row]]:
             yield batch
 
 
-def _answers(ask: Ask, rows: Sequence[Row]) -> Answers:
+def _answers(job: Job, rows: Sequence[Row]) -> Answers:
     """A batch that is refused is halved until the rows at fault stand alone."""
     if rows[0].error:
         return [(row, row.error or "") for row in rows]
     try:
-        return list(zip(rows, ask(rows), strict=True))
+        return list(zip(rows, job.ask(rows, job.export_id), strict=True))
+    except ExportChanged as error:
+        raise TriptychError(
+            f"the server now has another export of this model than {job.export_id}, which the run "
+            "began with; their results cannot be mixed, so the run has stopped"
+        ) from error
     except (InvalidRequest, InternalError) as error:
         its_own = (
             "NaN" in str(error)
@@ -131,4 +140,4 @@ def _answers(ask: Ask, rows: Sequence[Row]) -> Answers:
         if len(rows) == 1:
             return [(rows[0], str(error))]
     half = len(rows) // 2
-    return _answers(ask, rows[:half]) + _answers(ask, rows[half:])
+    return _answers(job, rows[:half]) + _answers(job, rows[half:])

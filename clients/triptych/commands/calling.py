@@ -87,8 +87,8 @@ def generate(
         )
         return {"image": row.image or image, **asked, **options}
 
-    def ask(rows: Sequence[Row]) -> list[Result]:
-        answer = client.generate(model, **arguments(rows[0]))
+    def ask(rows: Sequence[Row], export_id: str) -> list[Result]:
+        answer = client.generate(model, export_id=export_id, **arguments(rows[0]))
         # A row has an index of its own, and should not depend on what the cache held.
         given = {**dataclasses.asdict(answer), "index": None, "num_cached_tokens": None}
         fields = {name: value for name, value in given.items() if value is not None}
@@ -97,7 +97,8 @@ def generate(
     with Client(url) as client:
         source = bulk.source([Row(prompt, image)] * alone, client, model)
         if not alone or out or as_json:
-            return bulk.run(source, ask, ("generate", model, arguments(Row())), 1, concurrency)
+            command = ("generate", model, arguments(Row()))
+            return bulk.run(source, client.model(model), ask, command, 1, concurrency)
         for piece in client.stream(model, **arguments(Row())):
             print(piece.text, end="", flush=True)
         return print()
@@ -143,10 +144,11 @@ def embed(
         lines = [] if out or as_json else [" ".join(map(str, row)) for row in rows]
         return Result([record], lines, vector)
 
-    def ask(rows: Sequence[Row]) -> list[Result]:
-        found = client.encode(model, **inputs_of(rows), **options)
+    def ask(rows: Sequence[Row], export_id: str) -> list[Result]:
+        found = client.encode(model, export_id=export_id, **inputs_of(rows), **options)
         return list(map(result, found.per_item(), found.num_input_tokens))
 
     bulk = Bulk(input_file, kind, column, out, as_json)
     with Client(url) as client:
-        bulk.run(bulk.source(paired(texts, image), client, model), ask, (model, options))
+        source = bulk.source(paired(texts, image), client, model)
+        bulk.run(source, client.model(model), ask, (model, options))

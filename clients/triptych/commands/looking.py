@@ -8,6 +8,9 @@ from typer import Exit
 from triptych.client import Client
 from triptych.commands.options import Json, Url
 from triptych.progress import one_line
+from triptych.results import ModelInfo
+
+_SHORT_REVISION = 12
 
 
 def models(url: Url = "localhost:8001", as_json: Json = False) -> None:
@@ -17,11 +20,26 @@ def models(url: Url = "localhost:8001", as_json: Json = False) -> None:
     """
     with Client(url) as client:
         found = client.models()
-    width = max((len(one.name) for one in found), default=0)
+    name_width = max((len(one.name) for one in found), default=0)
     for one in found:
+        if as_json:
+            print(json.dumps(dataclasses.asdict(one)))
+            continue
         reads = "text, images" if one.reads_images else "text"
-        plain = one_line(f"{one.name:<{width}}  {reads:<12}  {', '.join(one.tasks)}")
-        print(json.dumps(dataclasses.asdict(one)) if as_json else plain)
+        print(one_line(f"{one.name:<{name_width}}  {reads:<12}  {', '.join(one.tasks)}"))
+        print(one_line(f"{'':<{name_width}}  {_identity(one)}"))
+
+
+def _identity(info: ModelInfo) -> str:
+    facts = {
+        "source": info.source,
+        "revision": info.revision and info.revision[:_SHORT_REVISION],
+        "precision": info.precision,
+        "width": info.width,
+        "context_tokens": info.context_tokens,
+        "export_id": info.export_id,
+    }
+    return ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
 
 
 def doctor(as_json: Json = False) -> None:

@@ -15,6 +15,7 @@ from triptych.bulk.reading import STDIN, Source, holds_images, names_an_image
 from triptych.bulk.replacing import refuse_to_overwrite
 from triptych.bulk.rows import Row
 from triptych.client import Client
+from triptych.results import ModelInfo
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.text_files import read_text
 
@@ -97,18 +98,19 @@ class Bulk:
         if given:
             return given
         # To a model that reads no images, a column of file names is just another column.
-        blind = any(one.name == model and not one.reads_images for one in client.models())
-        return Source(self.file or STDIN, self.kind, self.column, pairs, images=not blind)
+        reads_images = client.model(model).reads_images
+        return Source(self.file or STDIN, self.kind, self.column, pairs, images=reads_images)
 
     def run(
         self,
         source: Source | list[Row],
+        info: ModelInfo,
         ask: running.Ask,
         command: object,
         batch_size: int = _BATCH_ROWS,
         concurrency: int = _BATCHES_AT_ONCE,
     ) -> None:
-        job = running.Job(ascii(command), ask, batch_size, concurrency)
+        job = running.Job(ascii(command), info.export_id, ask, batch_size, concurrency)
         if not running.run(job, source, self.out, self.as_json):
             raise Exit(1)
 

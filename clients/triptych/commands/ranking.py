@@ -75,9 +75,9 @@ def classify(
         ]
         return Result(records, lines, numbered=True)
 
-    def ask(rows: Sequence[Row]) -> list[Result]:
+    def ask(rows: Sequence[Row], export_id: str) -> list[Result]:
         found: list[list[Classification]] = [[] for _ in rows]
-        for one in client.classify(model, **inputs_of(rows), **options):
+        for one in client.classify(model, export_id=export_id, **inputs_of(rows), **options):
             found[one.index].append(one)
         return list(map(result, rows, found))
 
@@ -91,7 +91,7 @@ def classify(
             source = [
                 dataclasses.replace(firsts[n % len(firsts)], pair=one) for n, one in enumerate(pair)
             ]
-        bulk.run(source, ask, ("classify", model, options))
+        bulk.run(source, client.model(model), ask, ("classify", model, options))
 
 
 def score(
@@ -124,7 +124,7 @@ def score(
         "truncate": truncate,
     }
 
-    def ask(rows: Sequence[Row]) -> list[Result]:
+    def ask(rows: Sequence[Row], export_id: str) -> list[Result]:
         inputs = inputs_of(rows)
         if query is not None and "image" in inputs:
             inputs["text_pair"] = [query] * len(rows)
@@ -137,13 +137,13 @@ def score(
                     "give a query, or a table with a query and a document in each row"
                 )
             inputs["text_pair"] = inputs.pop("texts")
-        scores = client.encode(model, **inputs, **options).output[:, 0]
+        scores = client.encode(model, export_id=export_id, **inputs, **options).output[:, 0]
         return [Result([{"score": float(one)}], [f"{one:.6g}"], np.array(one)) for one in scores]
 
     bulk = Bulk(input_file, kind, column, out, as_json)
     with Client(url) as client:
         source = bulk.source([Row(one) for one in documents], client, model, DOCUMENTS)
-        bulk.run(source, ask, (model, query, image, options))
+        bulk.run(source, client.model(model), ask, (model, query, image, options))
 
 
 def rerank(

@@ -9,18 +9,18 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from triptych import Overloaded, TimedOut, UnknownModel, Unreachable
+from triptych import ExportChanged, Overloaded, TimedOut, UnknownModel, Unreachable
 from triptych import ocr as reading
 from triptych.bulk.replacing import Replacement, refuse_to_overwrite
 from triptych.client import Client
 from triptych.commands.options import Input, Json, Url, texts_from
 from triptych.documents import Page, pages_of
 from triptych.progress import counting, say
-from triptych.results import Generation
+from triptych.results import Generation, ModelInfo
 from triptych_contract.errors import Cancelled, TriptychError
 
 # These say nothing of the page, so a run that met one is not complete.
-_SERVER_FAILURES = (Cancelled, Overloaded, TimedOut, UnknownModel, Unreachable)
+_SERVER_FAILURES = (Cancelled, ExportChanged, Overloaded, TimedOut, UnknownModel, Unreachable)
 
 
 def ocr(
@@ -50,13 +50,19 @@ def ocr(
     pages = [page for path in paths for page in pages_of(path, dpi)]
     failures: list[TriptychError] = []
     with Client(url) as client, ExitStack() as stack:
-        name = _page_reader(client, model)
+        reader = _page_reader(client, model)
         output = None
         if replacement:
             output = stack.enter_context(io.TextIOWrapper(replacement.open(), "utf-8"))
         advance = stack.enter_context(counting("Reading pages", len(pages)))
         answers = reading.read_pages(
-            client, name, pages, concurrency, prompt=prompt, max_tokens=max_tokens
+            client,
+            reader.name,
+            pages,
+            concurrency,
+            prompt=prompt,
+            max_tokens=max_tokens,
+            export_id=reader.export_id,
         )
         for index, (page, answer) in enumerate(answers):
             if isinstance(answer, TriptychError):
@@ -78,12 +84,14 @@ def ocr(
         raise Exit(1)
 
 
-def _page_reader(client: Client, wanted: str | None) -> str:
-    names = [one.name for one in client.models() if "ocr" in one.tasks]
-    if wanted in names or (wanted is None and len(names) == 1):
-        return wanted or names[0]
-    if names:
-        raise TriptychError(f"--model must be one that reads pages: {', '.join(names)}")
+def _page_reader(client: Client, wanted: str | None) -> ModelInfo:
+    readers = {one.name: one for one in client.models() if "ocr" in one.tasks}
+    if wanted is None and len(readers) == 1:
+        (wanted,) = readers
+    if wanted in readers:
+        return readers[wanted]
+    if readers:
+        raise TriptychError(f"--model must be one that reads pages: {', '.join(readers)}")
     raise TriptychError("no model there reads pages; serve deepseek-ai/DeepSeek-OCR-2")
 
 

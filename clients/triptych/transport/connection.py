@@ -12,6 +12,7 @@ from triptych_contract.errors import (
     TriptychError,
     from_wire,
 )
+from triptych_contract.identity import ANOTHER_EXPORT
 
 File: TypeAlias = "str | os.PathLike[str] | None"
 # Triton's own refusals carry no code on a stream, and none of our words.
@@ -28,6 +29,10 @@ class TimedOut(TriptychError):
 
 class UnknownModel(InvalidRequest):
     pass
+
+
+class ExportChanged(InvalidRequest):
+    """The request named an `export_id`, and another export has the model's name now."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,8 @@ def explain(message: str, callers_fault: bool = False) -> TriptychError:
     if message.startswith("Request for unknown model"):
         return UnknownModel(message)
     if ours := from_wire(message):
+        if str(ours).startswith(ANOTHER_EXPORT):
+            return ExportChanged(str(ours))
         return TimedOut(RAN_OUT) if str(ours) == RAN_OUT else ours  # Which is not retried.
     if callers_fault or any(word in message for word in _TRITON_REFUSALS):
         return InvalidRequest(message)

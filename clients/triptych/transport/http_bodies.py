@@ -29,7 +29,8 @@ def infer_body(request: Any) -> dict[str, Any]:
         }
         for one, raw in zip(request.inputs, request.raw_input_contents, strict=True)
     ]
-    header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    parameters = {"binary_data_output": True, **_parameters(request)}
+    header = json.dumps({"inputs": inputs, "parameters": parameters}).encode()
     content = b"".join([header, *request.raw_input_contents])
     return {"content": content, "headers": {_HEADER_LENGTH: str(len(header))}}
 
@@ -51,7 +52,11 @@ def generate_body(request: Any) -> dict[str, Any]:
             values[one.name] = array.tolist()
         else:
             raise InvalidRequest(f"{one.name} holds NaN or infinity")
-    return {"content": json.dumps(values).encode()}
+    return {"content": json.dumps(values | _parameters(request)).encode()}
+
+
+def _parameters(request: Any) -> dict[str, str]:
+    return {key: value.string_param for key, value in request.parameters.items()}
 
 
 def _as_text(name: str, value: bytes) -> str:

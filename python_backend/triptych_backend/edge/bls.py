@@ -8,12 +8,19 @@ from triptych_backend.edge.holding import Holder
 from triptych_backend.stages.inputs import byte_size
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InternalError, Overloaded, RequestError, from_wire
+from triptych_contract.identity import ANOTHER_EXPORT, EXPORT_ID
 from triptych_contract.manifest import Manifest
 
 
 class Caller:
-    def __init__(self, manifest: Manifest) -> None:
+    """Each call names the caller's export, and an ensemble hands that to all of its steps.
+
+    A reload replaces the stages one by one, and those of another export refuse the call.
+    """
+
+    def __init__(self, manifest: Manifest, export_id: str) -> None:
         self._name = manifest.name
+        self._parameters = {EXPORT_ID: export_id}
         self._holder = Holder()
         # Each model that can be called: the outputs to ask for, and whether it is decoupled.
         self._models = {layout.LANGUAGE_MODEL: (tensors.HIDDEN_STATE_OUTPUTS, True)}
@@ -30,6 +37,7 @@ class Caller:
             requested_output_names=[spec.name for spec in wanted],
             inputs=make_tensors({n: one for n, one in inputs.items() if n != tensors.CACHE_SALT}),
             request_id=salt_as_request_id(inputs),
+            parameters=self._parameters,
         )
         outputs: Tensors = {}
         # Read to the end, even after an error, so that Triton can free the request.
@@ -48,5 +56,7 @@ class Caller:
 
 def _recover(message: str) -> RequestError:
     if error := from_wire(message):
+        if str(error).startswith(ANOTHER_EXPORT):
+            return Overloaded("the model is being reloaded with another export; try again")
         return error
     return Overloaded(message) if "Server is stopping" in message else InternalError(message)

@@ -13,6 +13,7 @@ import triton_python_backend_utils as pb_utils
 
 from triptych_backend.arrays import Tensors
 from triptych_contract.errors import InternalError, InvalidRequest, RequestError, quote
+from triptych_contract.identity import ANOTHER_EXPORT, EXPORT_ID
 from triptych_contract.tensors import CACHE_SALT, NUMPY_TYPES, TensorSpec
 
 # Request parameters that belong to Triton's protocol rather than to a model.
@@ -27,13 +28,21 @@ def read_tensors(tensors: Iterable[Any]) -> Tensors:
     return {tensor.name(): np.array(tensor.as_numpy()) for tensor in tensors}
 
 
-def read_request(request: Any, known: Iterable[str]) -> Tensors:
-    """`/generate` turns a JSON key that is not an input into a parameter, so those are refused."""
+def read_request(request: Any, known: Iterable[str], export_id: str) -> Tensors:
+    """`/generate` turns a JSON key that is not an input into a parameter, so those are refused.
+
+    So is a request that is meant for another export than `export_id`.
+    """
     try:
-        keys = list(json.loads(request.parameters() or "{}", strict=False))
+        parameters = json.loads(request.parameters() or "{}", strict=False)
     except ValueError:  # Triton does not escape all that it puts in this JSON.
         raise InvalidRequest("the request has parameters that are not inputs") from None
-    for key in keys:
+    if (wanted := parameters.pop(EXPORT_ID, export_id)) != export_id:
+        raise InvalidRequest(
+            f"{ANOTHER_EXPORT}, {quote(wanted)}; this model is now the export {export_id}, "
+            "whose answers cannot be mixed with that one's"
+        )
+    for key in parameters:
         if not _TRITONS_OWN.fullmatch(key):
             near = difflib.get_close_matches(key[:100], list(known), n=1)
             if near == [key]:

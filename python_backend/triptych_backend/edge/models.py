@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from triptych_backend.arrays import Tensors
 from triptych_backend.edge.bls import Caller
 from triptych_backend.edge.convert import make_error, make_response, read_request, read_salt
+from triptych_backend.edge.describing import asks_for_description, send_description
 from triptych_backend.edge.ledger import Ledger
 from triptych_backend.edge.metrics import MetricsPublisher
 from triptych_backend.edge.process import exit_when_the_device_is_lost, take_gpus
@@ -20,7 +21,8 @@ from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.inputs import byte_size
 from triptych_backend.stages.workers import as_request_error
 from triptych_contract import layout
-from triptych_contract.errors import RequestError
+from triptych_contract.errors import RequestError, TriptychError
+from triptych_contract.identity import describe, export_id_of
 from triptych_contract.manifest import read_manifest
 from triptych_contract.notices import log_as_notices
 from triptych_contract.render import config_type
@@ -61,8 +63,12 @@ class _Model:
         stage = layout.stages(manifest)[self.role]
         self.inputs = [spec.name for spec in stage.inputs]
         self.outputs = {spec.name: spec for spec in stage.outputs}
-        self.caller = Caller(manifest)
+        self.export_id = export_id_of(repository, manifest)
+        self.caller = Caller(manifest, self.export_id)
         self.start(Context(repository, manifest, settings, self.caller))
+        if read_manifest(repository, name) != manifest:
+            # The files that were loaded may be another export's.
+            raise TriptychError(f"{name} was exported again while it was loading; load it again")
 
     def start(self, context: Context) -> None:
         raise NotImplementedError
@@ -81,7 +87,9 @@ class _AnswersAtOnce(_Model):
 
     def execute(self, requests: list[Any]) -> list[Any]:
         try:
-            inputs = [read_request(one, self.inputs) | read_salt(one) for one in requests]
+            inputs = [
+                read_request(one, self.inputs, self.export_id) | read_salt(one) for one in requests
+            ]
             results = self.stage.run(inputs)
             return [
                 make_error(one)
@@ -119,7 +127,7 @@ class _AnswersLater(_Model):
                 # A cancellation is answered at once, and is most needed when the queue is full.
                 if queued := all(one.name() != CANCEL_TICKET.name for one in request.inputs()):
                     self.ledger.check_count()
-                tensors = read_request(request, self.inputs)
+                tensors = read_request(request, self.inputs, self.export_id)
                 if queued:
                     self.ledger.hold(reply, sum(map(byte_size, tensors.values())))
                 self.stage.submit(tensors, reply)
@@ -157,27 +165,38 @@ class LanguageModel(_AnswersLater):
         return LanguageModelStage(context)
 
 
-class Encode(_AnswersLater):
+class _EncodeEntryPoint(_AnswersLater):
+    """Every export has a `NAME_encode`, so that is where clients ask what the export is."""
+
     role = layout.ENCODE
 
+    def start(self, context: Context) -> None:
+        super().start(context)
+        self.description = describe(context.manifest, context.settings, self.export_id)
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            if asks_for_description(request):
+                send_description(request, self.description)
+            else:
+                super().execute([request])
+
+
+class Encode(_EncodeEntryPoint):
     def build(self, context: Context) -> QueueStage:
         from triptych_backend.stages.encode import EncodeStage
 
         return EncodeStage(context)
 
 
-class Encoder(_AnswersLater):
-    role = layout.ENCODE
-
+class Encoder(_EncodeEntryPoint):
     def build(self, context: Context) -> QueueStage:
         from triptych_backend.stages.encoder import EncoderStage
 
         return EncoderStage(context)
 
 
-class Matcher(_AnswersLater):
-    role = layout.ENCODE
-
+class Matcher(_EncodeEntryPoint):
     def build(self, context: Context) -> QueueStage:
         from triptych_backend.stages.matching import MatchingStage
 

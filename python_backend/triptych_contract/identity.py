@@ -1,0 +1,98 @@
+"""An export's identity, and what a server tells its clients about the export."""
+
+import json
+from pathlib import Path, PurePath
+from typing import Any
+
+from triptych_contract import layout
+from triptych_contract.digests import digest_of, digest_of_files
+from triptych_contract.manifest import Manifest, manifest_path
+from triptych_contract.settings import Settings
+from triptych_contract.tasks import every_task, tasks_of
+
+# A request parameter. A model refuses a request that names another export than its own.
+EXPORT_ID = "export_id"
+# The start of that refusal's message.
+ANOTHER_EXPORT = "export_id names another export"
+# `NAME_encode` answers this task with `describe`'s result, as JSON in its output `labels`.
+DESCRIBE = "describe"
+_ID_LENGTH = 16
+# These keys of a manifest say what an export is called and how it was judged, not how it answers.
+_NOT_IDENTIFYING = ("name", "source", "fidelity", EXPORT_ID)
+
+
+def export_id_of(repository: Path, manifest: Manifest) -> str:
+    """An export of a format before version 5 stores none, so its files are read."""
+    return manifest.export_id or compute_export_id(repository, manifest)
+
+
+def compute_export_id(repository: Path, manifest: Manifest) -> str:
+    """From the source's revision, the recipe, the exporter's revision and the files written.
+
+    The files cover what the others leave open: an attached head, and the rounding of a calibration.
+    The manifest is taken as it is stored, so that a release which adds a field changes no id.
+    """
+    stored = json.loads(manifest_path(repository, manifest.name).read_bytes())
+    recipe = {key: value for key, value in stored.items() if key not in _NOT_IDENTIFYING}
+    files = {}
+    for role in layout.stages(manifest):
+        folder = layout.version_folder(repository, manifest.name, role)
+        files[role] = digest_of_files(folder, filter(_is_data, folder.rglob("*")))
+    return digest_of(manifest.source.revision, recipe, files)[:_ID_LENGTH]
+
+
+def _is_data(path: Path) -> bool:
+    """Python caches `model.py` beside it, and file managers leave hidden files."""
+    return path.is_file() and path.suffix not in (".py", ".pyc") and not path.name.startswith(".")
+
+
+def describe(manifest: Manifest, settings: Settings, export_id: str) -> dict[str, Any]:
+    """The fields of the client's `ModelInfo`. Of a folder, callers learn only the name."""
+    source = manifest.source
+    return {
+        "name": manifest.name,
+        "tasks": every_task(manifest),
+        "reads_images": manifest.vision is not None,
+        "source": PurePath(source.location).name if source.kind == "folder" else source.location,
+        "revision": source.revision,
+        "precision": _precision(manifest),
+        "width": _embedding_width(manifest),
+        "context_tokens": _context_tokens(manifest, settings),
+        "export_id": export_id,
+        "sampling_defaults": manifest.sampling_defaults,
+    }
+
+
+def _precision(manifest: Manifest) -> str:
+    """Of the largest network, as `--precision` names it."""
+    if manifest.generates:
+        graph = "language_model"
+    elif manifest.encoder:
+        graph = "encoder"
+    else:
+        graph = "vision_tower"
+    first_word = manifest.precisions[graph].split()[0]
+    return first_word.removesuffix(",")
+
+
+def _embedding_width(manifest: Manifest) -> int | None:
+    if "embed" not in tasks_of(manifest):
+        return None
+    pooler = manifest.pooler
+    if pooler.projector:
+        width = pooler.projector[-1].out_width
+    else:
+        width = manifest.language.width * len(manifest.pooling.split("+"))
+    return min(width, pooler.dimensions or width)
+
+
+def _context_tokens(manifest: Manifest, settings: Settings) -> int:
+    """The most tokens that a request may have without asking for another length."""
+    limits = [manifest.language.context_tokens]
+    if manifest.generates and settings.context_tokens:
+        limits.append(settings.context_tokens)
+    if manifest.encoder:
+        limits.append(settings.max_encoder_tokens)
+    if manifest.encoder and manifest.pooler.max_tokens:
+        limits.append(manifest.pooler.max_tokens)
+    return min(limits)
