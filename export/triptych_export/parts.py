@@ -21,8 +21,8 @@ from triptych_export.gate.texts import Sample, after_image, as_sample, token_win
 from triptych_export.graph_specs import bridge_graphs, language_graphs, matching_graphs, tower_graph
 from triptych_export.graphs.calibration import ChannelSizes, blend, calibrate
 from triptych_export.graphs.description import GraphSpec, Precision
-from triptych_export.graphs.int8 import WHOLE_ROWS, Int8
-from triptych_export.graphs.kernels import is_faster
+from triptych_export.graphs.int8 import Int8
+from triptych_export.processor import mixed_rows_pay
 from triptych_export.progress import say
 from triptych_export.samples.drawings import calibration_pictures
 from triptych_export.sources import Source
@@ -97,9 +97,6 @@ class LanguagePart(OwnNetworks):
 
     def recipes(self, precision: str) -> list[Recipe]:
         on_cpu = not self._runtime.uses_gpu
-        if on_cpu and precision == "fp32":
-            # On some processors, fp32's own rounding takes GPT-2's logits just past their limit.
-            return [(one,) * len(self.names) for one in (_FP32, Precision(in_parts=True))]
         if precision not in self._runtime.precisions:  # Experts, in an int8 export for TensorRT.
             precision = "fp16"
         if precision != "int8":
@@ -111,7 +108,7 @@ class LanguagePart(OwnNetworks):
             ladder = Int8(sizes[0], 128), Int8(sizes[0], 32), Int8(sizes[0], 32, wide=others)
             return [(Precision("fp32", one),) for one in ladder]
         networks = self._source.language_model.networks
-        mixed = on_cpu and is_faster(self._spec.width, WHOLE_ROWS, 128)
+        mixed = on_cpu and mixed_rows_pay(self._spec.width)
         ladders = [
             _int8_ladder(network, some, _is_large(self._network), mixed)
             for network, some in zip(networks, sizes, strict=True)
@@ -202,7 +199,7 @@ class _WithTower(OwnNetworks):
             if _is_large(self._tower.network):
                 early = early_blocks(self._tower.network)
                 yield Precision("fp32", Int8(sizes, 128, wide=early, by_rows=("blocks",))), *exact
-            if is_faster(self._tower.network.module.patches.positions.shape[2], WHOLE_ROWS, 128):
+            if mixed_rows_pay(self._tower.network.module.patches.positions.shape[2]):
                 yield Precision("fp32", Int8(sizes, 128, by_rows=("blocks",), mixed=True)), *exact
             for block in (128, 32):
                 yield Precision("fp32", Int8(sizes, block)), *exact

@@ -22,7 +22,6 @@ from triptych_export.gate.verify import verify
 from triptych_export.graphs import cpu
 from triptych_export.graphs.description import GraphSpec, Precision
 from triptych_export.graphs.int8 import Int8
-from triptych_export.parts import LanguagePart
 from triptych_export.sources import open_source
 
 
@@ -77,7 +76,7 @@ def test_verify_prints_the_comparison_and_exits_1_on_failure(words_repository, t
     bad = run_cli("verify", copy, "--json", "--source", tiny_gpt2)
 
     assert good.returncode == 0
-    assert "pass  logits: largest difference" in good.stdout
+    assert "pass  centred logits: largest difference" in good.stdout
     assert (bad.returncode, json.loads(bad.stdout)["passed"]) == (1, False)
 
 
@@ -164,13 +163,18 @@ def test_the_gate_judges_2000_tokens_that_calibration_never_saw():
     assert not any(" ".join(words[at : at + 6]) in samples.prose() for at in range(len(words) - 5))
 
 
-def test_fp32_summed_in_parts_is_held_to_the_fp32_limits(tiny_gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr(LanguagePart, "recipes", lambda *_: [(Precision(in_parts=True),)])
-    manifest = export(str(tiny_gpt2), tmp_path, ExportOptions(precision="fp32"))
-    assert manifest.precisions == {"language_model": "fp32, summed in parts"}
-    assert [(one.limit, one.passed) for one in manifest.fidelity[:3]] == [(1e-3, True)] * 2 + [
-        (1e-4, True)
-    ]
+@pytest.mark.parametrize(
+    ("shift", "one_logit", "passed"),
+    [(0.00148, 0, [True, True]), (0.02, 0, [True, False]), (0, 0.00148, [False, True])],
+)
+def test_a_rows_shift_and_its_single_logits_have_their_own_limits(shift, one_logit, passed):
+    theirs = torch.linspace(-110, -90, 150).view(3, 50)
+    ours = theirs.clone()
+    ours[1] += shift
+    ours[1, 7] += one_logit
+    next_tokens = compare.NextTokens()
+    next_tokens.add(ours, theirs, [0, 0, 0])
+    assert [one.passed for one in next_tokens.measurements(exact=True)] == passed
 
 
 @pytest.mark.long
@@ -180,7 +184,7 @@ def test_gpt2_passes_the_fp32_gate(tmp_path):
 
 
 def test_mixed_rows_pass_the_gate_and_are_really_rounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "is_faster", lambda *_: True)
+    monkeypatch.setattr(parts, "mixed_rows_pay", lambda _: True)
     source = tiny.save_gpt2(tmp_path / "lm", spread=0.05)
     manifest = export(str(source), tmp_path / "m", ExportOptions(random_weights=True))
     assert manifest.precisions["language_model"].endswith("by mixed rows in blocks, head")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from triptych.bench.kernels import least_seconds, products
 from triptych_backend.engine.continuation import GenerationOptions
 from triptych_backend.engine.core import Engine
 from triptych_backend.engine.generation import GenerationJob
@@ -17,7 +18,6 @@ from triptych_contract import layout
 from triptych_contract.manifest import LanguageSpec, read_manifest
 from triptych_contract.settings import Settings
 from triptych_export.graphs.int8 import WHOLE_ROWS
-from triptych_export.graphs.kernels import least_seconds, products
 
 _PROMPT_ROWS = 256
 _TRIES = 5

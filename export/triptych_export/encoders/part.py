@@ -13,9 +13,9 @@ from triptych_export.encoders.source import Encoder
 from triptych_export.encoders.tracing import trace_encoder
 from triptych_export.graphs.calibration import ChannelSizes
 from triptych_export.graphs.description import Precision
-from triptych_export.graphs.int8 import WHOLE_ROWS, Int8
-from triptych_export.graphs.kernels import is_faster
+from triptych_export.graphs.int8 import Int8
 from triptych_export.parts import Recipe
+from triptych_export.processor import groups_pay, mixed_rows_pay
 from triptych_export.progress import say
 
 
@@ -42,13 +42,13 @@ class EncoderPart:
             yield (Precision("fp16", Int8({}, None)),)
         else:
             width = self._encoder.language.width
-            if is_faster(width, WHOLE_ROWS, 128) and is_faster(width, WHOLE_ROWS, None):
+            if mixed_rows_pay(width):
                 yield (Precision("fp32", Int8(self._sizes, 128, by_rows=("*",), mixed=True)),)
+            if not (self._insist or groups_pay(width)):
+                say("Skipping int8 in groups, which is no faster than fp32 here")
+                return
             for block in (128, 32):
-                if self._insist or is_faster(width, block, None):
-                    yield (Precision("fp32", Int8(self._sizes, block)),)
-                else:
-                    say(f"Skipping int8 in groups of {block}, which is no faster than fp32 here")
+                yield (Precision("fp32", Int8(self._sizes, block)),)
 
     def write(self, graph: str, precision: Precision) -> None:
         if self._manifest.runtime_spec.stores_modules:

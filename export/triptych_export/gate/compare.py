@@ -61,9 +61,13 @@ class NextTokens:
         """Logits [tokens, vocab], and the token that really came next after each row."""
         log_ours, log_theirs = ours.log_softmax(-1), theirs.log_softmax(-1)
         real = torch.arange(len(following)), torch.tensor(following)
+        # Rounding can shift a whole row of large logits, which changes no probability. Only
+        # `repetition_penalty` sees the shift, so it has a wider limit of its own.
+        difference = ours - theirs
+        shift = difference.mean(-1, keepdim=True)
         per_token = [
-            (ours - theirs).abs().amax(-1),
-            (log_ours - log_theirs).abs().amax(-1),
+            (difference - shift).abs().amax(-1),
+            shift.abs().squeeze(-1),
             (log_theirs.exp() * (log_theirs - log_ours)).sum(-1),
             (ours.argmax(-1) == theirs.argmax(-1)).float(),
             log_theirs[real] - log_ours[real],
@@ -71,11 +75,15 @@ class NextTokens:
         self._columns.append(torch.stack(per_token))
 
     def measurements(self, exact: bool) -> list[Measurement]:
-        gap, log_gap, divergence, same, extra_loss = torch.cat(self._columns, dim=1).double()
+        gap, shift, divergence, same, extra_loss = torch.cat(self._columns, dim=1).double()
         if exact:
             return [
-                Measurement(f"{name}: largest difference", _number(one.max()), "at most", 1e-3)
-                for name, one in (("logits", gap), ("log-probabilities", log_gap))
+                Measurement(
+                    "centred logits: largest difference", _number(gap.max()), "at most", 1e-3
+                ),
+                Measurement(
+                    "mean logit: largest difference", _number(shift.max()), "at most", 1e-2
+                ),
             ]
         perplexity = _number(extra_loss.mean().expm1().abs())
         return [

@@ -15,7 +15,6 @@ from triptych_export.graphs.writer import GraphWriter
 from triptych_models import ops
 from triptych_models.experts import Experts
 
-_PARTS = 16
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level for integer arithmetic.
 _PLAIN_SWIGLU: dict[str, Any] = {
     "activation_type": "swiglu",
@@ -64,22 +63,11 @@ class CpuLowering(Lowering):
             product = self.by_rows(str(node.target), x, weight, lopsided)
         elif block:
             return int8_product(self.writer, str(node.target), x, weight, bias, block)
-        elif self.precision.in_parts:
-            product = self.product_in_parts(node, x, weight)
         else:
             product = self.writer.node("MatMul", x, self.put(node, "weight", weight.T))
         if bias is None:
             return product
         return self.writer.node("Add", product, self.put(node, "bias", bias))
-
-    def product_in_parts(self, node: fx.Node, x: str, weight: Tensor) -> str:
-        add, constant = self.writer.node, self.writer.constant
-        parts, size = [], -(-weight.shape[1] // _PARTS)
-        for first in range(0, weight.shape[1], size):
-            some = add("Slice", x, constant(first), constant(first + size), constant(-1))
-            stored = self.put(node, f"weight.{first}", weight[:, first : first + size].T)
-            parts.append(add("MatMul", some, stored))
-        return add("Sum", *parts)
 
     def experts(self, node: fx.Node, op: Experts, x: str) -> str:
         add, width = self.writer.node, op.router.shape[1]

@@ -28,17 +28,11 @@ class GraphSpec:
 
 @dataclass(frozen=True)
 class Precision:
-    """`floats` is fp32, fp16 or bf16: the type of the matrix products that are not int8.
-
-    With `in_parts`, fp32 products are cut into shorter sums, which round less and are slower.
-    """
+    """`floats` is fp32, fp16 or bf16: the type of the matrix products that are not int8."""
 
     floats: str = "fp32"
     int8: Int8 | None = None
-    in_parts: bool = False
 
     @property
     def label(self) -> str:
-        if self.in_parts:
-            return f"{self.floats}, summed in parts"
         return self.int8.label(self.floats) if self.int8 else self.floats

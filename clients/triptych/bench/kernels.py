@@ -1,9 +1,8 @@
-"""Timing this processor's kernels. Without VNNI, int8 in groups can be slower than fp32."""
+"""Timing this processor's kernels."""
 
 import tempfile
 import time
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,6 @@ from triptych_export.graphs.by_rows import RowProducts
 from triptych_export.graphs.cpu import CpuLowering, int8_product
 from triptych_export.graphs.int8 import WHOLE_ROWS
 from triptych_export.graphs.writer import GraphWriter
-
-# A step of many streams, and a prompt. With one row, every int8 kernel waits for memory alike.
-_ROWS = (16, 128)
-_TRIES = 15
-_LEAST_GAIN = 1.15
-# Narrower products are too quick to time, and wider ones tell nothing more.
-_WIDTHS = (256, 1024)
 
 
 def products(shapes: Sequence[tuple[int, int]], block: int | None, threads: int) -> Any:
@@ -47,7 +39,7 @@ def products(shapes: Sequence[tuple[int, int]], block: int | None, threads: int)
         return open_session(path, threads)
 
 
-def least_seconds(sessions: Sequence[Any], rows: int, tries: int = _TRIES) -> list[float]:
+def least_seconds(sessions: Sequence[Any], rows: int, tries: int) -> list[float]:
     """For each of some `products`, which take turns."""
     best = [np.inf] * len(sessions)
     for index, session in [*enumerate(sessions)] * tries:
@@ -56,15 +48,3 @@ def least_seconds(sessions: Sequence[Any], rows: int, tries: int = _TRIES) -> li
         session.run(None, feeds)
         best[index] = min(best[index], time.perf_counter() - start)
     return best
-
-
-@cache
-def is_faster(width: int, block: int, than: int | None) -> bool:
-    """On an MLP of this width. `WHOLE_ROWS` stands for mixed rows, and None for fp32."""
-    if block == WHOLE_ROWS and width < _WIDTHS[0]:
-        return False
-    width = min(width, _WIDTHS[1])
-    shapes = [(4 * width, width), (width, 4 * width)]
-    sessions = [products(shapes, one, threads=1) for one in (block, than)]
-    ours, other = np.prod([least_seconds(sessions, rows) for rows in _ROWS], axis=0)
-    return bool(other > _LEAST_GAIN ** len(_ROWS) * ours)

@@ -1,0 +1,27 @@
+"""Which int8 kernels pay on this processor.
+
+It is decided from the processor's features, so a checkpoint gives the same export each time.
+"""
+
+from functools import cache
+from pathlib import Path
+
+# The names that Linux gives the instructions for int8 dot products: x86's VNNI, and Arm's.
+_DOT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
+# In a narrower network, rounding the activations costs more than the int8 products save.
+_LEAST_WIDTH = 256
+
+
+@cache
+def has_int8_dot_products() -> bool:
+    return not _DOT_PRODUCT_FLAGS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+
+
+def mixed_rows_pay(width: int) -> bool:
+    """They beat both fp32 and int8 in groups, with VNNI and without."""
+    return width >= _LEAST_WIDTH
+
+
+def groups_pay(width: int) -> bool:
+    """Against fp32, on the many rows of an encoder's batch. With AVX2 alone they are slower."""
+    return width >= _LEAST_WIDTH and has_int8_dot_products()
