@@ -272,10 +272,15 @@ class _Job:
             if not failures:
                 return replace(tried, fidelity=manifest.fidelity + found)
             say(f"Not close enough: {failures}")
-        wider = "" if "fp32" in names else "use --precision auto, or "
+        advice = "use --precision auto, or pass --skip-verify to export it anyway"
+        if "fp32" in names:  # So rounding is not the cause, and the export would be wrong.
+            advice = (
+                "it differs from transformers even in fp32, so its config.json may have an "
+                "option that is not implemented"
+            )
         raise TriptychError(
             f"{part.names[0]} fails the fidelity gate at --precision {asked}: {failures}. "
-            f"Nothing was changed; {wider}pass --skip-verify to export it anyway"
+            f"Nothing was changed; {advice}"
         )
 
     def _check(self, graph: str, folder: Path, manifest: Manifest) -> list[Measurement]:

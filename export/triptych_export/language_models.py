@@ -26,10 +26,11 @@ _FAMILIES = {
     "t5": (t5.T5Config.read, None, 1),
 }
 _NOT_IMPLEMENTED: dict[str, Callable[[dict[str, Any]], str | None]] = {
+    "gpt2": gpt2.not_implemented,
     "llama": llama.not_implemented,
     "opt": opt.not_implemented,
     "qwen2": llama.not_implemented,
-    "t5": lambda _: None,
+    "t5": t5.not_implemented,
 }
 
 
@@ -65,11 +66,13 @@ def generates(checkpoint: Checkpoint) -> bool:
     """Those made to embed or classify, or with options that we lack, are served as encoders."""
     values = checkpoint.config()
     kind, names = values.get("model_type"), " ".join(map(str, values.get("architectures") or []))
-    if not isinstance(kind, str) or kind not in _NOT_IMPLEMENTED:
-        return kind == "gpt2"
+    if not isinstance(kind, str) or kind not in _NOT_IMPLEMENTED or _NOT_IMPLEMENTED[kind](values):
+        return False
+    if kind == "gpt2":  # Its classifiers run in our own network too.
+        return True
     writes = any(word in names for word in ("CausalLM", "ConditionalGeneration", "LMHead"))
     other = values.get("auto_map") or checkpoint.modules()
-    return (writes or not names) and not other and not _NOT_IMPLEMENTED[kind](values)
+    return (writes or not names) and not other
 
 
 def valid_ids(vocab_size: int, *found: Any) -> list[int]:

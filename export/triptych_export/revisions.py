@@ -11,7 +11,7 @@ from triptych_contract.digests import digest_of, digest_of_files
 from triptych_export.checkpoint import Checkpoint
 
 # What export may read of a checkpoint or a bridge. A trainer's optimiser state is not among them.
-_SOURCE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "artifact.metadata")
+_SOURCE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py")
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 # These read a checkpoint, or write a graph or a tokenizer.
 _LIBRARIES = ("onnx", "onnxscript", "tokenizers", "torch", "transformers")

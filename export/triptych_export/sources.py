@@ -14,6 +14,7 @@ from triptych_export.deepseek.layouts import is_deepseek_ocr2
 from triptych_export.deepseek.opening import PageReader, open_deepseek
 from triptych_export.encoders.source import Encoder, open_encoder
 from triptych_export.language_models import LanguageModel, generates, open_alone
+from triptych_export.poolers.colbert import refuse_colbert
 from triptych_export.poolers.pooler import Body
 from triptych_export.revisions import checkpoint_revision, folder_revision
 
@@ -122,6 +123,7 @@ def open_any_source(
         place = (STARTER, STARTER) if source == STARTER else ("folder", str(folder.resolve()))
         return Source(*place, bridge.language_model.checkpoint, bridge.language_model, bridge)
     checkpoint = open_checkpoint(source, revision)
+    refuse_colbert(checkpoint)
     place = "hub" if checkpoint.revision else "folder", checkpoint.source
     if checkpoint.config().get("model_type") == blip2.MODEL_TYPE:
         if isinstance(opened := blip2.open_blip2(checkpoint), blip2.Matching):

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, as the server will use it."""
 
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -38,7 +39,10 @@ def open_tokenizer(
         )
     try:
         with checkpoint.for_transformers() as folder:
-            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            config = _named_config(checkpoint, folder, trust_remote_code)
+            loaded: Any = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=trust_remote_code
+            )
         if not hasattr(loaded, "backend_tokenizer"):
             raise TypeError(f"{type(loaded).__name__} has no form in the tokenizers library")
         tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
@@ -47,3 +51,18 @@ def open_tokenizer(
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer, loaded
+
+
+def _named_config(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool) -> Any:
+    """The config that AutoTokenizer would load, but under the checkpoint's name, not `folder`'s.
+
+    For some models, BLIP-2 among them, it chooses the tokenizer's class by the name on the hub.
+    """
+    from transformers import AutoConfig, PreTrainedConfig
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (ValueError, OSError):  # A model_type that transformers does not know.
+        config = PreTrainedConfig.from_pretrained(folder)
+    config.name_or_path = checkpoint.source
+    return config

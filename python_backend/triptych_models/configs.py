@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 Config = TypeVar("Config", bound="DataclassInstance")
+# With this key false, transformers lets every token of any decoder see those after it.
+CAUSAL = {"is_causal": True}
 
 
 def read_config(kind: type[Config], values: Mapping[str, Any]) -> Config:
@@ -26,6 +28,14 @@ def read_config(kind: type[Config], values: Mapping[str, Any]) -> Config:
             raise TriptychError(f"the config's {field.name} cannot be {quote(value)}")
         chosen[field.name] = value
     return kind(**chosen)
+
+
+def unusual_option(values: Mapping[str, Any], usual: Mapping[str, Any]) -> str | None:
+    """The first key that is set to something other than its usual value, with that setting."""
+    for key, value in usual.items():
+        if values.get(key) not in (None, value):
+            return f"{key} {quote(values[key])}"
+    return None
 
 
 def head_size(width: int, heads: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from triptych_contract.errors import TriptychError
-from triptych_models.configs import head_size, read_config
+from triptych_models.configs import CAUSAL, head_size, read_config, unusual_option
 from triptych_models.ops import Activation, CausalAttention, OutputHead
 from triptych_models.weight_map import Stored, WeightMap, first_present, layer
 
@@ -23,6 +23,11 @@ _ALIASES = {
     "num_attention_heads": "n_head",
     "num_hidden_layers": "n_layer",
 }
+
+
+def not_implemented(values: Mapping[str, Any]) -> str | None:
+    option = unusual_option(values, CAUSAL)
+    return f"GPT-2 with {option} is not implemented" if option else None
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Gpt2Config:
         for option in _NOT_IMPLEMENTED:
             if values.get(option):
                 raise TriptychError(f"GPT-2 with {option} is not implemented")
+        if reason := not_implemented(values):
+            raise TriptychError(reason)
         renamed = {name: values[alias] for alias, name in _ALIASES.items() if alias in values}
         return read_config(Gpt2Config, {**values, **renamed})
 

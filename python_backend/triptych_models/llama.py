@@ -83,6 +83,7 @@ def not_implemented(values: Mapping[str, Any]) -> str | None:
         ("rope_type", kind, ("default", "linear", "llama3")),
         ("partial_rotary_factor", part, (1, None)),
         ("use_sliding_window", values.get("use_sliding_window"), (False, None)),
+        ("is_causal", values.get("is_causal"), (True, None)),
     ):
         if value not in allowed:
             return f"a model with {key} {quote(value)} is not implemented"

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from triptych_contract.errors import TriptychError, quote
-from triptych_models.configs import read_config
+from triptych_contract.errors import TriptychError
+from triptych_models.configs import CAUSAL, read_config, unusual_option
 from triptych_models.gpt2 import Gpt2Config
 from triptych_models.weight_map import Stored, WeightMap, first_present, layer
 
@@ -27,14 +27,15 @@ class _OptConfig:
 def not_implemented(values: Mapping[str, Any]) -> str | None:
     """The first option that makes it another network, as opt-350m's do."""
     usual = {
+        **CAUSAL,
         "do_layer_norm_before": True,
         "_remove_final_layer_norm": False,
         "enable_bias": True,
         "layer_norm_elementwise_affine": True,
         "word_embed_proj_dim": values.get("hidden_size", _OptConfig.hidden_size),
     }
-    odd = (key for key, value in usual.items() if values.get(key) not in (None, value))
-    return next((f"OPT with {key} {quote(values[key])} is not implemented" for key in odd), None)
+    option = unusual_option(values, usual)
+    return f"OPT with {option} is not implemented" if option else None
 
 
 def read(values: Mapping[str, Any]) -> Gpt2Config:

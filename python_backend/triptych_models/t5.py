@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from triptych_contract.errors import TriptychError
 from triptych_models import ops
-from triptych_models.configs import read_config
+from triptych_models.configs import CAUSAL, read_config, unusual_option
 from triptych_models.weight_map import Stored, WeightMap, first_present
 
 _ALIASES = {
@@ -19,6 +19,11 @@ _ALIASES = {
 }
 _TABLES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _BIAS = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+
+
+def not_implemented(values: Mapping[str, Any]) -> str | None:
+    option = unusual_option(values, CAUSAL)
+    return f"T5 with {option} is not implemented" if option else None
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class T5Config:
 
     @staticmethod
     def read(values: Mapping[str, Any]) -> "T5Config":
+        if reason := not_implemented(values):
+            raise TriptychError(reason)
         given = {_ALIASES.get(k, k): value for k, value in values.items() if value is not None}
         mlp = str(given.get("feed_forward_proj", "relu"))
         implied = {

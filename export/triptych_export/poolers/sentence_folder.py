@@ -81,7 +81,7 @@ def read_modules(checkpoint: Checkpoint) -> Modules:
         kinds.append(kind)
     if found.pooling:
         found.normalize = "Normalize" in kinds
-    elif found.projector:  # As in ColBERT, which keeps a vector for each token.
+    elif found.projector:  # With no pooling before it, it projects each token.
         found.pooling = "all"
     return found
 
