@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.text_files import read_text
+from triptych_readers.text_files import read_text
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors"]

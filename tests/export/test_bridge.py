@@ -130,7 +130,7 @@ def test_metadata_gives_the_same_examples_however_it_was_saved(tmp_path, name, c
         (
             "metadata.jsonl",
             json_lines().encode().replace(b"plain", b"\x81"),
-            "2: this is not UTF-8",
+            "2: this is not in the file's encoding",
         ),
         ("metadata.csv", "file_name,text\n0.png,red, and round", "line 2: the row has 3 cells"),
     ],
@@ -138,6 +138,11 @@ def test_metadata_gives_the_same_examples_however_it_was_saved(tmp_path, name, c
 def test_bad_metadata_is_refused_with_its_line(tmp_path, name, content, cause):
     with pytest.raises(TriptychError, match=cause):
         read_dataset(folder_with(tmp_path, name, content))
+
+
+def test_empty_rows_of_the_metadata_are_counted(tmp_path, capsys):
+    read_dataset(folder_with(tmp_path, "metadata.csv", "file_name,text\n0.png,a\n,\n\n1.png,b"))
+    assert "skipped 2 as empty: line 3, line 4" in capsys.readouterr().err
 
 
 def test_an_unreadable_picture_is_found_before_training(tiny_recipe, tmp_path):

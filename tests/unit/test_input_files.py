@@ -13,6 +13,14 @@ from triptych.bulk.reading import Source
 
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 ENDS = st.sampled_from(["\n", "\r\n", "\r"])
+CZECH = """Děkuji za rychlé doručení, zboží přišlo v pořádku.
+Karta mi nefunguje a nemůžu zaplatit, prosím o pomoc.
+Cena je příliš vysoká, ale kvalita je výborná.
+Potřebuji změnit své heslo a přidat nové číslo účtu."""
+TURKISH = """Kargo çok h\u0131zl\u0131 geldi, teşekkür ederim.
+Ürün beklediğim gibi değil, iade etmek istiyorum.
+Şifremi unuttum ve hesab\u0131ma giriş yapam\u0131yorum.
+Kart\u0131m çal\u0131şm\u0131yor, yard\u0131m eder misiniz?"""
 
 
 def texts(alphabet):
@@ -72,10 +80,12 @@ def test_any_text_or_json_lines_file_gives_the_clean_files_rows(read, items, enc
         ("a.csv", b'id, text\n1, "a, b"\n\xef\xbb\xbfID, Text\n2, c', ["a, b", "c"]),
         ("a.csv", b'id,text,"notes\n(x)",z\n1,a,b,c', ["a"]),
         ("a.tsv", b'id\ttext\n1\t"Great" film\n2\t"so\n3\tc', ['"Great" film', '"so', "c"]),
-        ("a.txt", b"one\ncaf\x81\nthree", ["one", "2: this is not UTF-8", "three"]),
+        ("a.txt", "one\ntwo\n".encode("utf-32-le"), ["one", "two"]),
+        ("a.csv", "id,text\n1,😀 é\n".encode("utf-32-be"), ["😀 é"]),
+        ("a.txt", "„Spaß“\n« voilà\xa0»".encode("cp1252"), ["„Spaß“", "« voilà\xa0»"]),
+        ("a.txt", b"one\ncaf\x81\nthree", ["one", "2: this is not in the", "three"]),
         ("a.txt", b"one\ncaf\xe9\nthree", ["one", "café", "three"]),
-        ("a.txt", b"caf\xc3\xa9\ncaf\xe9\n", ["café", "café"]),
-        ("a.txt", "one\nпривет мир, как дела".encode("cp1251"), ["one", "2: this is not UTF-8"]),  # noqa: RUF001
+        ("a.txt", b"caf\xc3\xa9\ncaf\xe9\n", ["café", "2: this is not in the"]),
         ("a.txt", b"one\0two\nthree and four\n", ["one\0two", "three and four"]),
         ("a.csv", b'text\na\n""\n \nb\n""\n', ["a", "3: the row is empty", "b"]),
         ("a.tsv", b"id\ttext\n\t\n\n2\tb\n\t\n", ["2: the row is empty", "b"]),
@@ -104,9 +114,25 @@ def test_a_windows_csv_gives_the_clean_files_rows(read, text, num_plain_rows):
     assert [(row.text, row.error) for row in rows[num_plain_rows:]] == [(text, None)] * 3
 
 
+def test_windows_1252_is_never_assumed_without_a_word(read):
+    told = []
+    read("a.txt", "Dvořák".encode(), tell=told.append)
+    assert told == []
+    read("a.txt", "Dvořák".encode("cp1250"), tell=told.append)
+    assert "is read as Windows-1252, as in 'Dvoøák'" in told[0]
+
+
+def test_a_line_end_or_a_character_may_lie_across_two_blocks(read):
+    for encoding in ("utf-8", "utf-16"):
+        lines = ["é" * 70_001, *(f"{n} 😀" for n in range(20_000))]
+        for end in ("\r\n", "\r"):
+            rows = read("a.txt", end.join(lines).encode(encoding))
+            assert [(row.line, row.text) for row in rows] == list(enumerate(lines, 1))
+
+
 def test_utf_8_that_was_cut_inside_a_character_is_not_taken_for_a_code_page(read):
     cut, whole = read("a.txt", "café €".encode()[:-1] + "\nthé\n".encode())
-    assert "not UTF-8" in cut.error
+    assert "not in the file's encoding" in cut.error
     assert whole.text == "thé"
 
 
@@ -116,6 +142,10 @@ def test_utf_8_that_was_cut_inside_a_character_is_not_taken_for_a_code_page(read
         ("a.csv", b"query,sentence\na,b", "'query' and 'sentence' could each be the text"),
         ("a.csv", b"review,stars\na,1", "name one with --column"),
         ("a.csv", b"id,review,kind\n1,Where?,question\n2,Great,praise", "could be the header"),
+        ("a.txt", "one\nпривет мир, как дела".encode("cp1251"), "code page cp1251"),  # noqa: RUF001
+        ("a.txt", CZECH.encode("cp1250"), "code page cp1250; save it as UTF-8"),
+        ("a.txt", TURKISH.encode("cp1254"), "code page cp1254"),
+        ("a.txt", bytes(range(32)), "is not text"),
         ("a.csv", b"PK\3\4", "a workbook"),
         ("a.json", b'[\n{"text": "a"}]', "one JSON array"),
     ],

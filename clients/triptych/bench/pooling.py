@@ -25,9 +25,9 @@ from triptych.server.process import TritonServer
 from triptych.server.repositories import cached_export
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import default_name, read_manifest
-from triptych_contract.text_files import read_text
 from triptych_export import samples
 from triptych_export.progress import say, track
+from triptych_readers.text_files import read_text
 
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

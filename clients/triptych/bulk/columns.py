@@ -6,7 +6,7 @@ from pathlib import Path
 
 from triptych.bulk.rows import Row
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.tables import folded
+from triptych_readers.tables import folded
 
 # The first of each wins over the others. Two of the others are ambiguous.
 _NAMES = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from triptych_contract.errors import TriptychError
-from triptych_contract.image_files import is_image_file
+from triptych_readers.image_files import is_image_file
 
 
 @dataclass

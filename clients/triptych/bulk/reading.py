@@ -1,7 +1,7 @@
 """The rows of a file, a pipe or a folder, one at a time."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +10,11 @@ from triptych.bulk.folders import list_folder
 from triptych.bulk.rows import Row
 from triptych.progress import say
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.image_files import is_image_file
-from triptych_contract.json_lines import read_json_lines
-from triptych_contract.tables import read_table
-from triptych_contract.text_files import (
+from triptych_readers.image_files import is_image_file
+from triptych_readers.json_lines import read_json_lines
+from triptych_readers.notes import Tell, tell_nobody, tell_skipped
+from triptych_readers.tables import read_table
+from triptych_readers.text_files import (
     NOT_DECODED,
     decode_lines,
     has_undecoded_bytes,
@@ -22,14 +23,14 @@ from triptych_contract.text_files import (
 
 STDIN = Path("-")
 _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
-_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
 class Source:
     """`kind` is text, csv or jsonl; by default, what the file's name says.
 
-    `tell` is given what the user should know: a column that was guessed, and what was skipped.
+    `tell` is given what the user should know: a column or a code page that was assumed, and
+    what was skipped.
     """
 
     path: Path
@@ -37,7 +38,7 @@ class Source:
     column: str | None = None
     pairs: tuple[str, ...] = ()
     images: bool = True
-    tell: Callable[[str], None] = say
+    tell: Tell = say
 
     def __str__(self) -> str:
         return "standard input" if self.path == STDIN else str(self.path)
@@ -49,14 +50,14 @@ class Source:
             return iter([Row(image=self.path)])
         listing = list_folder(self.path)
         names = [str(path.relative_to(self.path)) for path in listing.skipped]
-        self._tell_skipped("hidden, unreadable or not images", names)
+        tell_skipped(self.tell, str(self), "hidden, unreadable or not images", names)
         return iter([Row(image=path) for path in listing.images])
 
     def count(self) -> int | None:
         """None where it can be read only once."""
         if self.path == STDIN or not (self.path.is_file() or self.path.is_dir()):
             return None
-        return sum(1 for _ in replace(self, tell=lambda _: None))
+        return sum(1 for _ in replace(self, tell=tell_nobody))
 
     @property
     def _columns(self) -> Columns:
@@ -70,8 +71,8 @@ class Source:
         if kind == "text" and self.column is not None:
             raise TriptychError(f"--column needs a table; is {self} one? Say so with --format")
         if self.path == STDIN:
-            return readers[kind](decode_lines(sys.stdin.buffer, str(self)))
-        return readers[kind](read_lines(self.path))
+            return readers[kind](decode_lines(sys.stdin.buffer, str(self), self.tell))
+        return readers[kind](read_lines(self.path, self.tell))
 
     def _read_texts(self, lines: Iterable[str]) -> Iterator[Row]:
         blank_lines: list[int] = []
@@ -146,15 +147,7 @@ class Source:
         self.tell(f"{self}: the text is read from {quote(column)}; --column chooses another")
 
     def _tell_empty_lines(self, numbers: list[int]) -> None:
-        self._tell_skipped("empty", [f"line {number}" for number in numbers])
-
-    def _tell_skipped(self, reason: str, names: list[str]) -> None:
-        if not names:
-            return
-        listed = ", ".join(names[:_MOST_NAMED])
-        if len(names) > _MOST_NAMED:
-            listed += f" and {len(names) - _MOST_NAMED} more"
-        self.tell(f"{self}: skipped {len(names)} as {reason}: {listed}")
+        tell_skipped(self.tell, str(self), "empty", [f"line {number}" for number in numbers])
 
 
 def _decodable(row: Row) -> Row:

@@ -17,7 +17,7 @@ from triptych.bulk.rows import Row
 from triptych.client import Client
 from triptych.results import ModelInfo
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.text_files import read_text
+from triptych_readers.text_files import read_text
 
 Json = Annotated[bool, Option("--json", help="Print JSON, one object a line.")]
 Set = Annotated[

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.json_lines import read_json_lines
-from triptych_contract.tables import folded, read_table
-from triptych_contract.text_files import read_text
+from triptych_export.progress import say
+from triptych_readers.json_lines import read_json_lines
+from triptych_readers.notes import tell_skipped
+from triptych_readers.tables import folded, read_table
+from triptych_readers.text_files import read_text
 
 _HELD_OUT_FOLDERS = ("test", "validation", "val", "dev")
 _CAPTION_COLUMNS = ("text", "caption")
@@ -74,7 +76,7 @@ def _example(folder: Path, row: dict[str, Any], where: str) -> Example:
 
 
 def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    for record in read_json_lines(io.StringIO(read_text(path)), str(path)):
+    for record in read_json_lines(io.StringIO(read_text(path, say)), str(path)):
         if not isinstance(record.value, dict):
             error = record.error or "not a JSON object"
             raise TriptychError(f"{path}, line {record.line}: {error}")
@@ -82,11 +84,15 @@ def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _csv_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    lines = io.StringIO(read_text(path))
+    lines = io.StringIO(read_text(path, say))
     table = read_table(lines, str(path), _MetadataSchema(), skip_initial_space=True)
     names = list(map(folded, table.header))
+    empty_lines = []
     for record in table.records:
         if record.error:
             raise TriptychError(f"{path}, line {record.line}: {record.error}")
-        if not record.is_empty:
+        if record.is_empty:
+            empty_lines.append(f"line {record.line}")
+        else:
             yield record.line, dict(zip(names, record.cells, strict=True))
+    tell_skipped(say, str(path), "empty", empty_lines)

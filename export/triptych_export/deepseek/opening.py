@@ -13,7 +13,6 @@ from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import LanguageSpec, VisionSpec
 from triptych_contract.pixels import Tiling
-from triptych_contract.text_files import read_text
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.deepseek import layouts
 from triptych_export.families import pixel_recipe
@@ -21,6 +20,7 @@ from triptych_export.language_models import LanguageModel, valid_ids
 from triptych_export.weights import Network, WeightFiles, check_weights
 from triptych_models import flow, llama, sam
 from triptych_models.configs import read_config
+from triptych_readers.text_files import read_text
 
 _PROCESSOR = {"resample": Resampling.BICUBIC, "image_mean": 0.5, "image_std": 0.5}
 _PLACEHOLDER = "<image>"

@@ -8,12 +8,12 @@ from PIL import Image
 
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import Manifest, exports_in, read_manifest
-from triptych_contract.text_files import read_text
 from triptych_export.encoders.source import open_encoder
 from triptych_export.gate.checks import Gate
 from triptych_export.gate.encoder import EncoderGate
 from triptych_export.gate.matching import MatchingGate
 from triptych_export.image_files import list_images, read_image
+from triptych_export.progress import say
 from triptych_export.sources import (
     EncoderSource,
     MatchingSource,
@@ -22,6 +22,7 @@ from triptych_export.sources import (
     reopen_source,
 )
 from triptych_export.staging import finish_interrupted_export
+from triptych_readers.text_files import read_text
 
 _LARGEST_KEPT = (1024, 1024)
 
@@ -46,7 +47,7 @@ def verify(
         raise TriptychError(f"--source needs --name, one of {', '.join(names)}")
     if images and not any(manifest.vision for manifest in manifests):
         raise TriptychError("--images needs an export that has a vision encoder")
-    prose = read_text(text) if text else None
+    prose = read_text(text, say) if text else None
     pictures = [_read_small(path) for path in list_images(images)] if images else []
 
     for manifest in manifests:
