@@ -11,6 +11,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
+from triptych_contract.digests import digest_of_files
 from triptych_contract.errors import TriptychError, quote
 from triptych_readers.text_files import read_text
 
@@ -77,6 +78,14 @@ class Checkpoint:
         if not any(self.folder.glob("*.safetensors")):
             self.fetch(_PICKLES)
         return self.folder
+
+    def weights_digest(self) -> str:
+        """Of a folder's safetensors files, or of its PyTorch files if it has none."""
+        files = self._files(_SAFETENSORS) or self._files(_PICKLES)
+        return digest_of_files(self.folder, files)
+
+    def _files(self, patterns: list[str]) -> list[Path]:
+        return [path for pattern in patterns for path in self.folder.glob(pattern)]
 
     @contextmanager
     def for_transformers(self) -> Iterator[Path]:

@@ -8,6 +8,7 @@ import triptych_contract
 import triptych_export
 import triptych_models
 from triptych_contract.digests import digest_of, digest_of_files
+from triptych_export.bridge.description import read_description
 from triptych_export.checkpoint import Checkpoint
 
 # What export may read of a checkpoint or a bridge. A trainer's optimiser state is not among them.
@@ -27,6 +28,16 @@ def folder_revision(folder: Path) -> str:
 
 def checkpoint_revision(checkpoint: Checkpoint) -> str:
     return checkpoint.revision or folder_revision(checkpoint.folder)
+
+
+def bridge_revision(folder: Path) -> str:
+    """A digest of its own files and of both checkpoints' revisions. The hub is not asked."""
+    description = read_description(folder)
+    frozen = [
+        one.revision or checkpoint_revision(one.find(folder))
+        for one in (description.vision, description.language_model)
+    ]
+    return digest_of(folder_revision(folder), *frozen)
 
 
 @cache

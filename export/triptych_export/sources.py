@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from triptych_contract.digests import digest_of
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import LanguageSpec, MatchingSpec, Origin, VisionSpec
 from triptych_export import STARTER, STARTER_FOLDER, blip2
 from triptych_export.bridge import stored
+from triptych_export.bridge.description import DESCRIPTION
 from triptych_export.checkpoint import Checkpoint, open_checkpoint
 from triptych_export.deepseek.layouts import is_deepseek_ocr2
 from triptych_export.deepseek.opening import PageReader, open_deepseek
@@ -16,7 +16,7 @@ from triptych_export.encoders.source import Encoder, open_encoder
 from triptych_export.language_models import LanguageModel, generates, open_alone
 from triptych_export.poolers.colbert import refuse_colbert
 from triptych_export.poolers.pooler import Body
-from triptych_export.revisions import checkpoint_revision, folder_revision
+from triptych_export.revisions import bridge_revision, checkpoint_revision
 
 _LEAST_TEXT = 8
 
@@ -60,9 +60,7 @@ class Source(_Located):
     def revision(self) -> str:
         if not self.bridge or self.bridge.folder == self.checkpoint.folder:
             return super().revision()
-        # A trained bridge has a folder of its own, between two checkpoints.
-        frozen = (self.bridge.tower.checkpoint, self.checkpoint)
-        return digest_of(folder_revision(self.bridge.folder), *map(checkpoint_revision, frozen))
+        return bridge_revision(self.bridge.folder)  # A trained one, with a folder of its own.
 
     def within(self, context_tokens: int) -> "Source":
         vision = self.vision_spec()
@@ -118,7 +116,7 @@ def open_any_source(
 ) -> AnySource:
     """`starter` always means the bundled bridge; a folder of that name is `./starter`."""
     folder = STARTER_FOLDER if source == STARTER else Path(source).expanduser()
-    if (folder / stored.DESCRIPTION).is_file():
+    if (folder / DESCRIPTION).is_file():
         bridge = stored.open_bridge(folder)
         place = (STARTER, STARTER) if source == STARTER else ("folder", str(folder.resolve()))
         return Source(*place, bridge.language_model.checkpoint, bridge.language_model, bridge)

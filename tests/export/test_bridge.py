@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from support import tiny
 from support.oracle import Oracle
@@ -79,6 +80,21 @@ def test_a_bridge_finds_checkpoints_that_moved_with_it(tiny_bridge, tmp_path):
         moved / "eyes/bridge.json", vision={"source": f"{tmp_path}/gone/vit", "revision": None}
     )
     assert open_bridge(moved / "eyes").tower.checkpoint.folder == moved / "vit"
+
+
+@pytest.mark.parametrize(("role", "name"), [("vision", "vit"), ("language_model", "words")])
+def test_a_bridge_refuses_a_checkpoint_that_was_since_retrained(tiny_bridge, tmp_path, role, name):
+    bridge = shutil.copytree(tiny_bridge, tmp_path / "eyes")
+    copy = shutil.copytree(tiny_bridge.with_name(name), tmp_path / name)
+    recorded = json.loads((bridge / "bridge.json").read_text())[role]
+    tiny.edit_json(bridge / "bridge.json", **{role: recorded | {"source": str(copy)}})
+    (copy / "eval_results.json").write_text("{}")
+    open_bridge(bridge)
+
+    weights = load_file(copy / "model.safetensors")
+    save_file({key: 2 * value for key, value in weights.items()}, copy / "model.safetensors")
+    with pytest.raises(TriptychError, match=f"the weights in {copy} have changed"):
+        open_bridge(bridge)
 
 
 def json_lines(key="text"):

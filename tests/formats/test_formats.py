@@ -1,7 +1,8 @@
 """What an earlier release wrote still opens.
 
 Each `vN` folder holds a repository in format version N, and the tiny random checkpoints that are
-new in it. Never regenerate one: add a folder for a new version.
+new in it. `v1` also has a bridge of version 1, and `v5` one of version 2. Never regenerate one: add
+a folder for a new version.
 """
 
 import json
@@ -17,10 +18,11 @@ from support import blip2, deepseek
 from support.encoders import SEQUENCE, Reference
 from support.oracle import Oracle, error, unit
 from support.serving import api_for, served
-from triptych import InvalidRequest
+from triptych import InvalidRequest, TriptychError
 from triptych.server.repositories import resolve
 from triptych_contract.identity import compute_export_id, export_id_of
 from triptych_contract.manifest import FORMAT_VERSION, SUFFIX, read_manifest
+from triptych_export.bridge.stored import open_bridge
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate.verify import verify
 
@@ -118,3 +120,13 @@ def test_a_version_5_manifest_has_its_identity_and_sampling_defaults():
 def test_a_bridge_exports(tmp_path):
     manifest = export(str(BRIDGE), tmp_path, ExportOptions(precision="fp32"))
     assert {one.passed for one in manifest.fidelity} == {True}
+
+
+def test_a_version_2_bridge_opens_only_with_the_weights_that_it_names(tmp_path):
+    bridge = shutil.copytree(VERSIONS[4] / "bridge", tmp_path / "bridge")
+    for name in ("vit", "gpt2"):
+        shutil.copytree(VERSIONS[0] / name, tmp_path / name)
+    assert open_bridge(bridge).language_model.checkpoint.folder == tmp_path / "gpt2"
+    shutil.copy(tmp_path / "vit/model.safetensors", tmp_path / "gpt2")
+    with pytest.raises(TriptychError, match="have changed"):
+        open_bridge(bridge)

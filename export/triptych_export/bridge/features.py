@@ -12,6 +12,7 @@ from triptych_backend.media.images import to_pixel_values
 from triptych_export.families import VisionTower
 from triptych_export.image_files import read_image
 from triptych_export.progress import track
+from triptych_export.revisions import checkpoint_revision
 
 _BATCH = 8
 
@@ -23,7 +24,7 @@ def fast_arithmetic() -> torch.autocast:
 
 def fingerprint(tower: VisionTower, pictures: Sequence[Path]) -> str:
     """Changes with the tower or any picture. Also finds a bad picture before the long work."""
-    digest = hashlib.sha256(f"{tower.checkpoint.source} {tower.checkpoint.revision}".encode())
+    digest = hashlib.sha256(checkpoint_revision(tower.checkpoint).encode())
     for path in track(pictures, "Checking the pictures"):
         digest.update(read_image(path).tobytes())
     return digest.hexdigest()[:16]

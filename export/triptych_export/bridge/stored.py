@@ -4,13 +4,11 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save
 
-from triptych_contract.errors import TriptychError, quote
-from triptych_export.checkpoint import Checkpoint, open_checkpoint, read_json
+from triptych_export.bridge.description import DESCRIPTION, FORMAT_VERSION, Frozen, read_description
 from triptych_export.families import (
     LanguageModel,
     VisionTower,
@@ -22,8 +20,6 @@ from triptych_models import qformer
 from triptych_models.configs import read_config
 from triptych_models.qformer import Projection, QFormer
 
-FORMAT_VERSION = 1
-DESCRIPTION = "bridge.json"
 WEIGHTS = "bridge.safetensors"
 
 
@@ -41,7 +37,7 @@ class Bridge:
 def save_bridge(
     folder: Path,
     trained: tuple[QFormer, Projection],
-    frozen: tuple[Checkpoint, Checkpoint],
+    frozen: tuple[Frozen, Frozen],
     held_out: dict[str, float],
 ) -> None:
     """The description goes last: a folder that has it is whole."""
@@ -52,7 +48,7 @@ def save_bridge(
         for module, weight_map in zip(trained, maps, strict=True)
         for name, parameter in module.named_parameters()
     }
-    vision, language_model = ({"source": c.source, "revision": c.revision} for c in frozen)
+    vision, language_model = map(dataclasses.asdict, frozen)
     description = {
         "format_version": FORMAT_VERSION,
         "vision": vision,
@@ -67,19 +63,10 @@ def save_bridge(
 
 
 def open_bridge(folder: Path) -> Bridge:
-    path = folder / DESCRIPTION
-    description = read_json(path)
-    if (version := description.get("format_version")) != FORMAT_VERSION:
-        raise TriptychError(
-            f"{path} has format version {quote(version)}, and this release reads "
-            f"{FORMAT_VERSION}; upgrade Triptych"
-        )
-    try:
-        config = read_config(qformer.QFormerConfig, description["qformer"])
-        tower = open_vision_tower(_frozen(description["vision"], folder))
-        language_model = open_language_model(_frozen(description["language_model"], folder))
-    except KeyError as error:
-        raise TriptychError(f"{path} lacks the key {error}") from error
+    description = read_description(folder)
+    config = read_config(qformer.QFormerConfig, description.qformer)
+    tower = open_vision_tower(description.vision.open(folder))
+    language_model = open_language_model(description.language_model.open(folder))
     files = WeightFiles([folder / WEIGHTS])
     width = language_model.network.module.config.n_embd
     with torch.device("meta"):
@@ -87,12 +74,3 @@ def open_bridge(folder: Path) -> Bridge:
         projection = Network(Projection(config, width), qformer.PROJECTION_WEIGHTS, files)
     check_weights(str(folder), [queries, projection])
     return Bridge(folder, tower, queries, projection, language_model)
-
-
-def _frozen(entry: dict[str, Any], bridge_folder: Path) -> Checkpoint:
-    """A local checkpoint that has left its recorded place is looked for beside the bridge."""
-    source = Path(entry["source"])
-    beside = bridge_folder.resolve().parent / source.name
-    if source.is_absolute() and not source.is_dir() and beside.is_dir():
-        return open_checkpoint(str(beside))
-    return open_checkpoint(entry["source"], entry["revision"])

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from triptych_contract.errors import TriptychError
 from triptych_export.bridge import stored
 from triptych_export.bridge.dataset import Example, read_dataset
+from triptych_export.bridge.description import DESCRIPTION, Frozen
 from triptych_export.bridge.features import cached_features, fingerprint
 from triptych_export.bridge.loop import Phase, run_phase
 from triptych_export.bridge.objectives import Caption, CaptionPicker, teacher_forced
@@ -34,12 +35,13 @@ class Recipe:
 
 def train_bridge(data: Path, out: Path, recipe: Recipe) -> dict[str, float]:
     """Train, or resume, and return the held-out score. That score never steers training."""
-    if (out / stored.DESCRIPTION).exists():
+    if (out / DESCRIPTION).exists():
         raise TriptychError(f"{out} already holds a trained bridge; choose another --out")
     train, held_out = read_dataset(data)
     examples = train + held_out
     tower = open_vision_tower(open_checkpoint(recipe.vision))
     language = open_language_model(open_checkpoint(recipe.language_model))
+    frozen = Frozen.of(tower.checkpoint), Frozen.of(language.checkpoint)
     if (bos_id := language.bos_id) is None or not language.eos_ids:
         raise TriptychError(f"{recipe.language_model} names no bos_token_id or no eos_token_id")
     captions = [_tokenize(example, language) for example in examples]
@@ -50,7 +52,8 @@ def train_bridge(data: Path, out: Path, recipe: Recipe) -> dict[str, float]:
     pictures = fingerprint(tower, list(row_of))
     features = cached_features(tower, list(row_of), work / f"features-{pictures}.f16")
     rows = np.array([row_of[example.image] for example in examples])
-    run = hashlib.sha256(repr((pictures, rows.tolist(), captions, len(train), recipe)).encode())
+    inputs = pictures, rows.tolist(), captions, len(train), recipe, frozen
+    run = hashlib.sha256(repr(inputs).encode())
 
     gpt2 = language.network.load()
     torch.manual_seed(0)
@@ -90,7 +93,7 @@ def train_bridge(data: Path, out: Path, recipe: Recipe) -> dict[str, float]:
     for module in (qformer, projection):
         module.half().float()  # Score the weights as they will be stored.
     result = score()
-    stored.save_bridge(out, (qformer, projection), (tower.checkpoint, language.checkpoint), result)
+    stored.save_bridge(out, (qformer, projection), frozen, result)
     shutil.rmtree(work)
     return result
 
