@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from triptych_contract.digests import digest_of_files
@@ -134,6 +134,15 @@ def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
             )
         raise TriptychError(f"{source} is not a checkpoint: it has no config.json")
     return checkpoint
+
+
+def hub_commit(source: str) -> str | None:
+    """The model's latest commit; or, if the hub does not answer, the last that was fetched."""
+    try:
+        # Unlike snapshot_download, this has a timeout, after which it looks in the hub's cache.
+        return Path(hf_hub_download(source, "config.json")).parent.name
+    except Exception:  # The hub's client has no one base class for its failures.
+        return None
 
 
 def _download(source: str, revision: str | None, patterns: list[str]) -> Path:

@@ -123,7 +123,7 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
         return job.export_for(*targets.candidates(TORCH.name, options.precision))
 
 
-def _refuse_another_source(repository: Path, new: Manifest) -> None:
+def refuse_another_source(repository: Path, new: Manifest) -> None:
     """Many checkpoints share a last part, such as `checkpoint-500`, and so a default name."""
     if new.name not in exports_in(repository):
         return
@@ -224,7 +224,7 @@ class _Job:
             naming_a_full_disk(folder),
         ):
             if self._options.name is None:
-                _refuse_another_source(self._repository, manifest)
+                refuse_another_source(self._repository, manifest)
             for path, text in files.items():
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / path).write_text(text)

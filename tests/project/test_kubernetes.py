@@ -73,6 +73,24 @@ def test_the_chart_is_valid_and_its_commands_are_ours(rendered):
     assert "/dev/shm" in [one["mountPath"] for one in server["volumeMounts"]]
 
 
+def test_each_upgrade_looks_for_a_newer_model_and_keeps_the_old_files(root, tmp_path):
+    if not shutil.which("helm"):
+        pytest.skip("helm is not on PATH")
+
+    def job_at(revision):
+        """`helm template` always renders the first revision, so a copy is told another."""
+        chart = shutil.copytree(root / "deploy/helm/triptych", tmp_path / str(revision))
+        for path in (chart / "templates").iterdir():
+            path.write_text(path.read_text().replace(".Release.Revision", str(revision)))
+        text = subprocess.check_output(["helm", "template", "demo", chart, "--is-upgrade"])
+        (container,) = pod(filter(None, yaml.safe_load_all(text)), "Job")["containers"]
+        return parsed(container)
+
+    first, second = job_at(1), job_at(2)
+    assert first["out"] != second["out"]
+    assert second["cached"]
+
+
 def test_the_defaults_and_a_cpu_install_are_valid(rendered):
     for one in rendered() + (on_cpus := rendered(gpus=0, volume={"existingClaim": "mine"})):
         validate(one)

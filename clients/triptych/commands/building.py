@@ -35,6 +35,9 @@ def export(
     settings: Set = None,
     tensor_parallel: Annotated[int, Option(help="Ranks that share each layer.")] = 1,
     pipeline_parallel: Annotated[int, Option(help="Groups of ranks that share the depth.")] = 1,
+    cached: Annotated[
+        bool, Option("--cached", help="Reuse the cache's export if nothing has changed.")
+    ] = False,
 ) -> None:
     """Turn a checkpoint into models in a Triton repository.
 
@@ -43,6 +46,7 @@ def export(
     ranks = {"tensor_parallel": tensor_parallel, "pipeline_parallel": pipeline_parallel}
     changes = parse_settings([*(settings or []), *(f"{k}={n}" for k, n in ranks.items() if n != 1)])
     from triptych_export.export import ExportOptions, export
+    from triptych_export.reusing import export_through_cache
 
     options = ExportOptions(
         name=name,
@@ -57,7 +61,8 @@ def export(
         head_dtype=head_dtype,
         trust_remote_code=trust_remote_code,
     )
-    manifest = export(source, out, options)
+    make = export_through_cache if cached else export
+    manifest = make(source, out, options)
     _print_report(manifest)
     print(f"Exported {manifest.name} to {out}, for {', '.join(every_task(manifest))}")
 

@@ -1,20 +1,17 @@
 """From `serve`'s arguments to repositories, exporting into the user's cache where needed."""
 
-import hashlib
-import importlib.metadata
-import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from triptych_contract.errors import TriptychError
-from triptych_contract.folders import cache_folder
-from triptych_contract.manifest import Manifest, default_name, exports_in, read_manifest
+from triptych_contract.manifest import Manifest, exports_in, read_manifest
 from triptych_contract.placement import check_ranks
 from triptych_contract.render import render
 from triptych_contract.settings import Settings
-from triptych_export import STARTER, STARTER_FOLDER
+from triptych_export import STARTER
+from triptych_export.cache import cached_repository, gpu_facts
 from triptych_export.staging import finish_interrupted_export
 
 _ALWAYS_BUILT_IN = ("context_tokens", "tensor_parallel", "pipeline_parallel")
@@ -58,14 +55,13 @@ def _check_models(repository: Path, manifest: Manifest) -> None:
 
 def cached_export(source: str, settings: Mapping[str, int] | None = None) -> Path:
     """A repository in the cache that holds this source at the default precision."""
-    gpu = _gpu_facts()
+    gpu = gpu_facts()
     flags = [
         f"--set={key}={value}"
         for key, value in sorted((settings or {}).items())
         if key in _ALWAYS_BUILT_IN or (gpu and key in _BUILT_IN)
     ]
-    repository = cache_folder() / f"{default_name(source)}-{_fingerprint(source, [*gpu, *flags])}"
-    finish_interrupted_export(repository)
+    repository = cached_repository(source, flags)
     if not exports_in(repository):
         run_export(source, repository, flags)
     return repository
@@ -104,34 +100,3 @@ def _repository(argument: str, settings: Mapping[str, int] | None) -> Path:
                 f"{argument} has model configs but no export; fill it with `triptych export`"
             )
     return cached_export(argument, settings)
-
-
-def _gpu_facts() -> list[object]:
-    """Found without torch, which would stay in the server's memory."""
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    try:
-        names = subprocess.run(query, capture_output=True, check=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    packages = {(one.name or "", one.version) for one in importlib.metadata.distributions()}
-    return [names, visible, sorted(p for p in packages if p[0].startswith(("tensorrt", "torch")))]
-
-
-def _fingerprint(source: str, machine: Sequence[object]) -> str:
-    """Changes with the release, `machine`, and any file of a local source."""
-    facts: list[object] = [importlib.metadata.version("triptych"), *machine]
-    folder = Path(source).expanduser()
-    if source == STARTER:
-        facts.append((STARTER_FOLDER / "bridge.json").read_bytes())
-    elif folder.is_dir():
-        files = sorted(
-            path
-            for pattern in ("*", "[0-9]*/*")
-            for path in folder.resolve().glob(pattern)
-            if path.is_file()
-        )
-        facts += [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    else:
-        facts.append(source)
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

@@ -2,7 +2,7 @@
 image: triptych:latest
 imagePullSecrets: []
 
-# Each is one `triptych export`. Changing any, or the image, exports again into a new folder.
+# Each is one `triptych export`. An upgrade exports again if its source, flags or exporter changed.
 exports:
   - source: starter
     # name: mine

@@ -8,10 +8,13 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: server
 {{- end }}
 
-{{/* Old replicas keep their files through a rollout. */}}
+{{/*
+Each revision of the release has a folder of its own, so old replicas keep their files through a
+rollout. The values alone cannot show that a hub model, or the image behind a tag, has changed.
+*/}}
 {{- define "triptych.version" -}}
 {{- if not .Values.exports }}{{ fail "exports needs at least one source" }}{{ end -}}
-{{ pick .Values "image" "exports" "gpus" "nodeSelector" "volume" | toJson | sha256sum | trunc 10 }}
+{{ pick .Values "image" "exports" "gpus" "nodeSelector" "volume" | list .Release.Revision | toJson | sha256sum | trunc 10 }}
 {{- end }}
 
 {{- define "triptych.repository" -}}

@@ -1,16 +1,14 @@
 {{- /* A hook, since replicas that waited for it would hold the GPUs that it needs. */}}
 {{- $name := printf "%s-export-%s" (include "triptych.name" .) (include "triptych.version" .) }}
-{{- $done := lookup "batch/v1" "Job" .Release.Namespace $name | dig "status" "succeeded" 0 }}
 {{- $containers := list }}
 {{- range $index, $export := .Values.exports }}
-{{- $words := concat (list "--out" (include "triptych.repository" $)) ($export.flags | default list) }}
+{{- $words := concat (list "--cached" "--out" (include "triptych.repository" $)) ($export.flags | default list) }}
 {{- with $export.name }}{{ $words = append $words (printf "--name=%v" .) }}{{ end }}
 {{- $words = concat $words (list "--" (required "each of exports needs a source" $export.source)) }}
 {{- $own := dict "name" (printf "export-%d" $index) "command" (list "triptych" "export") }}
 {{- $_ := set $own "args" (include "triptych.words" $words | fromJsonArray) }}
 {{- $containers = append $containers (merge $own (include "triptych.container" $ | fromYaml)) }}
 {{- end }}
-{{- if not (and .Release.IsUpgrade $done) }}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -19,6 +17,7 @@ metadata:
     helm.sh/hook: pre-install,pre-upgrade
 spec:
   backoffLimit: 2
+  ttlSecondsAfterFinished: 86400
   template:
     spec:
       restartPolicy: Never
@@ -26,7 +25,6 @@ spec:
       # These run in turn, so the exports share the same GPUs.
       initContainers: {{ initial $containers | toJson }}
       containers: [{{ last $containers | toJson }}]
-{{- end }}
 {{- $claim := lookup "v1" "PersistentVolumeClaim" .Release.Namespace (include "triptych.name" .) }}
 {{- if not (or .Values.volume.existingClaim $claim) }}
 ---

@@ -1,0 +1,52 @@
+"""Where the user's cache keeps an export, by everything that decides it. This loads no torch."""
+
+import importlib.metadata
+import os
+import subprocess
+from pathlib import Path
+
+from triptych_contract.digests import digest_of
+from triptych_contract.folders import cache_folder
+from triptych_contract.manifest import default_name, exports_in
+from triptych_export.processor import has_int8_dot_products
+from triptych_export.progress import say
+from triptych_export.revisions import exporter_revision, source_revision
+from triptych_export.staging import finish_interrupted_export
+
+_KEY_LENGTH = 12
+
+
+def cached_repository(source: str, options: object) -> Path:
+    """The repository for this source as it is now. It is absent until something is exported there.
+
+    `options` is whatever else shapes the export, in a form that JSON can hold.
+    """
+    folder = Path(source).expanduser()
+    location = str(folder.resolve()) if folder.is_dir() else source
+    machine = has_int8_dot_products(), gpu_facts()
+    recipe = digest_of(location, options, machine, exporter_revision())
+    stem = f"{default_name(source)}-{recipe[:_KEY_LENGTH]}"
+    revision = source_revision(source)
+    if revision is None and (latest := _latest(stem)):
+        say(f"The revision of {source} cannot be looked up; using its latest export, {latest}")
+        return latest
+    repository = cache_folder() / f"{stem}-{(revision or 'unknown')[:_KEY_LENGTH]}"
+    finish_interrupted_export(repository)
+    return repository
+
+
+def _latest(stem: str) -> Path | None:
+    complete = filter(exports_in, cache_folder().glob(f"{stem}-*"))
+    return max(complete, key=os.path.getmtime, default=None)
+
+
+def gpu_facts() -> list[object]:
+    """Empty where there is no GPU."""
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        names = subprocess.run(query, capture_output=True, check=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    packages = {(one.name or "", one.version) for one in importlib.metadata.distributions()}
+    return [names, visible, sorted(p for p in packages if p[0].startswith(("tensorrt", "torch")))]
