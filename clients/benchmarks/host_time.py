@@ -12,6 +12,7 @@ from triptych_backend.engine.core import Engine
 from triptych_backend.engine.generation import GenerationJob
 from triptych_backend.engine.offline import Collector
 from triptych_backend.engine.prompt import Prompt
+from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.runtime.batch import ForwardBatch
 from triptych_backend.runtime.cache_ops import CacheOp
 from triptych_backend.runtime.protocol import RunnerInfo
@@ -57,14 +58,14 @@ def host_milliseconds(num_sequences: int = 256, num_steps: int = 2000) -> dict[s
         max_batch_sequences=num_sequences, max_batch_tokens=2048, max_mixed_prefill_tokens=2048
     )
     runner, generator = _StandIn(), np.random.default_rng(0)
-    engine, tokenizer = Engine(runner, settings), Tokenizer(models.BPE())
+    engine, vocabulary = Engine(runner, settings), Vocabulary(Tokenizer(models.BPE()))
     planning, whole = [], []
     for _ in range(2 * num_steps):
         for _ in range(num_sequences - len(engine.scheduler.active) - len(engine.scheduler.queue)):
             num_prompt, num_new = generator.integers(100, 1025, 2).tolist()
             prompt = Prompt(generator.integers(0, _VOCAB_SIZE, num_prompt).tolist())
             options = GenerationOptions(max_tokens=num_new, vocab_size=_VOCAB_SIZE)
-            engine.add(GenerationJob(prompt, {}, options, tokenizer, Collector()))
+            engine.add(GenerationJob(prompt, {}, options, vocabulary, Collector()))
         began = time.perf_counter()
         engine.step()
         whole.append(time.perf_counter() - began)

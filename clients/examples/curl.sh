@@ -12,4 +12,5 @@ post "$triton/v2/models/starter/generate_stream" -d '{"text_input": "Once upon",
   post "$triton/v2/models/starter/generate" -d @-
 
 post "$api/v1/completions" -d '{"model": "starter", "prompt": "Once upon a time", "temperature": 0}'
-post "$api/rerank" -d '{"model": "starter", "query": "a pet", "documents": ["a tax form", "a dog"]}'
+post "$api/rerank" -d '{"model": "starter", "query": "a pet", "documents": ["a tax form", "a dog"],
+  "score_method": "cosine"}'

@@ -2,10 +2,11 @@
 
 python search_photos.py FOLDER WORDS [HOST:GRPC_PORT] [MODEL]
 
-A matching model, such as blip2-itm-vit-g, compares pictures with words itself. One that generates
-captions each photo, and the captions are then ranked.
+A matching model, such as blip2-itm-vit-g, compares pictures with words itself. A captioner was not
+trained to compare, so it is asked how likely the words are as each photo's caption.
 """
 
+import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,13 +16,19 @@ from triptych.bulk.reading import list_images
 
 folder, words, url, model = [*sys.argv[1:], *["localhost:8001", "starter"][len(sys.argv) - 3 :]]
 photos = list_images(Path(folder))
+caption = words if words.startswith("a photo of ") else f"a photo of {words}"
+
+
+def likelihood(photo: Path) -> float:
+    read = client.generate(model, caption, image=photo, max_tokens=0, prompt_logprobs=True)
+    return math.exp(sum(read.prompt_token_logprobs or []))
+
 
 with Client(url) as client, ThreadPoolExecutor(8) as pool:
     if any(one.name == model and "generate" in one.tasks for one in client.models()):
-        captions = pool.map(lambda photo: client.generate(model, image=photo).text, photos)
-        scores = client.score(model, f"a photo of {words}", captions)
+        scores = list(pool.map(likelihood, photos))
     else:
-        scores = client.score(model, None, [words] * len(photos), image=photos)
+        scores = client.score(model, None, [words] * len(photos), image=photos).tolist()
 
-for score, photo in sorted(zip(scores.tolist(), photos, strict=True), reverse=True)[:5]:
+for score, photo in sorted(zip(scores, photos, strict=True), reverse=True)[:5]:
     print(f"{score:.4f}  {photo}")

@@ -28,11 +28,12 @@ RETRIED = (Overloaded, Unreachable)
 _GENERATE = tensors.GENERATE_INPUTS + tensors.image_tensor_inputs(None)
 _ENCODE = tensors.ENCODE_INPUTS + tensors.image_tensor_inputs(None)
 _LISTS = ("text_input", "image", "text_pair")
-_BATCH_BYTES = 32 * 2**20
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.1, 5.0
 
 
 class BaseClient:
+    _batch_bytes = 32 * 2**20
+
     def __init__(
         self,
         url: str = "localhost:8001",
@@ -65,6 +66,7 @@ class BaseClient:
 
     def _encode_requests(self, model: str, values: dict[str, Any]) -> Iterator[tuple["Part", Any]]:
         """Images are read only as their turn comes."""
+        values = _with_chat_as_json(values)
         lists = {name: as_list(values[name]) for name in _LISTS if values.get(name) is not None}
         count = max(map(len, lists.values()), default=0)
         cut = {name: items for name, items in lists.items() if len(items) == count}
@@ -77,7 +79,7 @@ class BaseClient:
         for index in range(count):
             batch.append([to_bytes(name, items[index]) for name, items in cut.items()])
             size += sum(map(len, batch[-1]))
-            if len(batch) == self._batch_size or size >= _BATCH_BYTES or index == count - 1:
+            if len(batch) == self._batch_size or size >= self._batch_bytes or index == count - 1:
                 part = dict(zip(cut, zip(*batch, strict=True), strict=True))
                 yield (
                     Part(first, tuple(cut), is_last=index == count - 1),
@@ -110,19 +112,24 @@ class Part:
 
 def generate_request(model: str, prompt: Prompt, options: dict[str, Any]) -> Any:
     name = "text_input" if isinstance(prompt, str | bytes) else "input_ids"
-    if isinstance(messages := options.get("messages"), list | tuple):
-        marked, images = take_images(messages)
+    return make_request(model, _GENERATE, {name: prompt, **_with_chat_as_json(options)})
+
+
+def _with_chat_as_json(given: dict[str, Any]) -> dict[str, Any]:
+    options = dict(given)
+    if isinstance(options.get("messages"), list | tuple):
+        options["messages"], images = take_images(options["messages"])
         if len(images) + (options.get("image") is not None) > 1:
             raise InvalidRequest("messages hold more than one image; a prompt takes one")
-        try:
-            options = (
-                options
-                | {"messages": json.dumps(marked)}
-                | dict(zip(["image"], images, strict=False))
-            )
-        except (TypeError, ValueError) as error:
-            raise InvalidRequest(f"messages cannot be written as JSON: {error}") from None
-    return make_request(model, _GENERATE, {name: prompt, **options})
+        if images:
+            options["image"] = images[0]
+    for name in ("messages", "documents"):
+        if isinstance(options.get(name), list | tuple):
+            try:
+                options[name] = json.dumps(options[name])
+            except (TypeError, ValueError, RecursionError) as error:
+                raise InvalidRequest(f"{name} cannot be written as JSON: {error}") from None
+    return options
 
 
 def take_images(messages: Sequence[Any]) -> tuple[list[Any], list[bytes]]:

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from triptych.commands import building, calling, looking, ranking, reading, serving, timing
+from triptych.renaming import for_the_command_line
 from triptych_contract.errors import TriptychError
 
 _EXTRAS = {"uvicorn": "'./clients[api]'", "matplotlib": "'.[perf]'"}
@@ -51,7 +52,7 @@ def main() -> None:
     try:
         app(prog_name="triptych")
     except (TriptychError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {for_the_command_line(error)}", file=sys.stderr)
         sys.exit(1)
     except ModuleNotFoundError as error:
         remedy = f"pip install {_EXTRAS.get(error.name or '', '.')} in a checkout"

@@ -36,6 +36,10 @@ class Generation:
     prompt_top_token_logprobs: list[list[float]] | None = None
     prompt_top_token_texts: list[list[str]] | None = None
     prompt_text: str | None = None
+    prompt_token_ranks: list[int] | None = None
+    # In hexadecimal, which `bytes.fromhex` reads.
+    token_bytes: list[str] | None = None
+    top_token_bytes: list[list[str]] | None = None
     # Which of a request's `n` samples this is.
     index: int = 0
     # In a sample's first and last piece. It depends on earlier requests, so `==` leaves it out.

@@ -29,6 +29,7 @@ from triptych_export.gate.checks import Gate
 from triptych_export.gate.compare import CLASS_GAP, RELATIVE_ERROR
 from triptych_export.gate.encoder import EncoderGate
 from triptych_export.gate.matching import MatchingGate
+from triptych_export.gate.prompts import prompt_ids
 from triptych_export.parts import (
     LanguagePart,
     MatchingPart,
@@ -242,12 +243,25 @@ class _Job:
             else:
                 vision = VisionPart(source.bridge, folder, manifest) if source.bridge else None
                 parts = [*filter(None, [vision]), LanguagePart(source, vision, folder, manifest)]
+            manifest = self._check_prompts(folder, manifest)
             for part in parts:
                 manifest = self._choose(part, folder, manifest)
             write_manifest(manifest, folder)
             manifest = replace(manifest, export_id=compute_export_id(folder, manifest))
             write_manifest(manifest, folder)
         return manifest
+
+    def _check_prompts(self, folder: Path, manifest: Manifest) -> Manifest:
+        if self._options.skip_verify:
+            return manifest
+        checkpoint, trusted = self._source.checkpoint, self._options.trust_remote_code
+        found = prompt_ids(checkpoint, folder, manifest, trusted)
+        if not found.passed:
+            raise TriptychError(
+                f"{self._name} fails the fidelity gate: the server would not read prompts as the "
+                "checkpoint's own processor does. Nothing was changed"
+            )
+        return replace(manifest, fidelity=[found])
 
     def _choose(self, part: Part, folder: Path, manifest: Manifest) -> Manifest:
         """Write the part at the first precision that passes, and record it."""

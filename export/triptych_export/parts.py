@@ -1,6 +1,5 @@
 """The parts of an export that the gate judges one by one, and the precisions to try for each."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +26,7 @@ from triptych_export.progress import say
 from triptych_export.samples.drawings import calibration_pictures
 from triptych_export.sources import Source
 from triptych_export.targets import write_graph
+from triptych_export.tokenizer import write_tokenizer
 from triptych_export.weights import Network
 
 # A precision for each of a part's graphs, in their order.
@@ -84,9 +84,8 @@ class LanguagePart(OwnNetworks):
         self._spec = manifest.language
         self._runtime = layout.runtime_of(manifest, "language_model")
         folder = layout.version_folder(repository, manifest.name, layout.LANGUAGE_MODEL)
-        source.language_model.tokenizer.save(str(folder / layout.TOKENIZER_FILE), False)
-        if chat := source.language_model.chat:
-            (folder / layout.CHAT_FILE).write_text(json.dumps(chat))
+        language = source.language_model
+        write_tokenizer(language.tokenizer, language.chat, repository, manifest)
         np.save(
             folder / layout.TOKEN_EMBEDDINGS_FILE, self._network.weight("tokens.weight").numpy()
         )

@@ -1,11 +1,14 @@
 """A checkpoint's tokenizer, as the server will use it."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from triptych_contract import layout
 from triptych_contract.errors import TriptychError
+from triptych_contract.manifest import Manifest
 from triptych_export.checkpoint import Checkpoint
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
@@ -24,6 +27,15 @@ def chat_format(tokenizer: Any) -> dict[str, Any] | None:
     return (
         {"template": template, "special_tokens": tokenizer.special_tokens_map} if template else None
     )
+
+
+def write_tokenizer(
+    tokenizer: Tokenizer, chat: dict[str, Any] | None, repository: Path, manifest: Manifest
+) -> None:
+    path = layout.tokenizer_path(repository, manifest)
+    tokenizer.save(str(path), pretty=False)
+    if chat:
+        path.with_name(layout.CHAT_FILE).write_text(json.dumps(chat))
 
 
 def open_tokenizer(

@@ -14,8 +14,8 @@ from triptych_contract.runtimes import ONNX_RUNTIME, RuntimeSpec, runtime_named
 
 # What an older version lacks means what its default means. Version 2 added `build`, `encoder` and
 # `pooler`; version 3, `matching` and the fields with defaults in `LanguageSpec` and `VisionSpec`;
-# version 4, `language_runtime`; version 5, `sampling_defaults`, `exporter_revision`, `export_id`
-# and a folder's `revision`.
+# version 4, `language_runtime`; version 5, `sampling_defaults`, `exporter_revision`, `export_id`,
+# the pooler's `compares` and a folder's `revision`.
 FORMAT_VERSION = 5
 SUFFIX = ".manifest.json"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")

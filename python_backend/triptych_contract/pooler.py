@@ -50,6 +50,7 @@ class PoolerSpec:
     """`max_tokens` is the checkpoint's own limit, where that is below the network's.
 
     `matryoshka` lists the `dimensions` that may be asked for; empty means any, and None none.
+    `compares` says that the vectors were trained to be compared. Older exports have None.
     """
 
     normalize: bool = True
@@ -61,6 +62,7 @@ class PoolerSpec:
     include_prompt: bool = True
     max_tokens: int | None = None
     head: Head | None = None
+    compares: bool | None = None
 
     @staticmethod
     def from_json(values: dict[str, Any]) -> "PoolerSpec":

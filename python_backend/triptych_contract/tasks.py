@@ -25,6 +25,15 @@ def can_cross(manifest: Manifest) -> bool:
     return head is not None and head.task == "classify" and len(head.labels) == 1
 
 
+def compares(manifest: Manifest) -> bool:
+    """Whether its vectors were trained so that their similarity means something."""
+    pooler = manifest.pooler
+    if pooler.compares is not None:
+        return pooler.compares
+    # An older export does not say. Of the language models, only an embedder has these.
+    return not manifest.generates or bool(pooler.prompts or pooler.projector)
+
+
 def every_task(manifest: Manifest) -> list[str]:
     return [
         *["generate"] * manifest.generates,

@@ -44,8 +44,8 @@ def _logprob_outputs(prefix: str) -> list[TensorSpec]:
 CACHE_SALT = "cache_salt"
 MAX_SAMPLES = 256
 GENERATE_INPUTS = [
-    *_scalars("BYTES", "text_input", "messages", "image", CACHE_SALT),
-    *_lists("INT32", "input_ids"),
+    *_scalars("BYTES", "text_input", "messages", "documents", "image", CACHE_SALT),
+    *_lists("INT32", "input_ids", "allowed_token_ids", "repeatable_token_ids"),
     *_scalars("INT32", "n", "max_tokens", "min_tokens", "truncate", "top_k", "top_logprobs"),
     *_scalars("FP32", "temperature", "top_p"),
     *_scalars("FP32", "repetition_penalty", "frequency_penalty", "presence_penalty"),
@@ -54,20 +54,24 @@ GENERATE_INPUTS = [
     *_scalars("FP32", "length_penalty"),
     *_lists("BYTES", "stop_words"),
     *_scalars("BOOL", "ignore_eos", "stream", "logprobs", "prompt_logprobs", "fit_max_tokens"),
+    *_scalars("BOOL", "skip_special_tokens", "include_stop_str_in_output", "add_generation_prompt"),
 ]
 GENERATE_OUTPUTS = [
     *_scalars("BYTES", "text_output", "finish_reason", "prompt_text"),
-    *_lists("INT32", "token_ids", "prompt_token_ids"),
+    *_lists("INT32", "token_ids", "prompt_token_ids", "prompt_token_ranks"),
     *_scalars("INT32", "num_input_tokens", "num_output_tokens", "num_cached_tokens", "index"),
     *_logprob_outputs(""),
     *_logprob_outputs("prompt_"),
+    *_lists("BYTES", "token_bytes"),
+    TensorSpec("top_token_bytes", "BYTES", (-1, -1)),
 ]
 ENCODE_INPUTS = [
     *_scalars("BYTES", "task", "pooling", "truncation_side", "score_method", "prompt_name"),
     *_lists("BYTES", "text_input", "image", "text_pair"),
-    *_lists("INT32", "input_ids", "returned_token_ids"),
+    *_lists("INT32", "input_ids", "input_lengths", "returned_token_ids"),
     *_scalars("INT32", "truncate", "dimensions", "step_tag_id"),
-    *_scalars("BOOL", "normalize", "activation"),
+    *_scalars("BYTES", "messages"),
+    *_scalars("BOOL", "normalize", "activation", "add_generation_prompt", "require_special_tokens"),
 ]
 ENCODE_OUTPUTS = [
     TensorSpec("output", "FP32", (-1, -1)),

@@ -12,7 +12,8 @@ TEMPLATE = """{{ bos_token }}{% for message in messages %}
 {% if messages[0].role == 'assistant' %}{{ raise_exception('the user is first') }}{% endif %}
 [{{ message.name or message.role }}]{% generation %}
 {{ message.content | tojson }}{% endgeneration %}
-{% endfor %}{% if tools is not none or documents is not none %}[tools]{% endif %}
+{% endfor %}{% if tools is not none %}[tools]{% endif %}
+{% if documents is not none %}{{ documents | tojson }}{% endif %}
 {% if add_generation_prompt %}[assistant]{% endif %}"""
 LABELS = ["plain", "<img src=x onerror=alert(1)>", "third"]
 
@@ -29,11 +30,25 @@ def chatty(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(words_repository, eyes_repository, tiny_gpt2, chatty):
+def spelling(chatty):
+    """It has Llama 2's kind of tokenizer, and sampling defaults that make it greedy."""
+    tokenizer = tiny.byte_fallback_tokenizer()
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% for one in messages %}{{ one.content }}:{% endfor %}"
+    )
+    folder = chatty.with_name("spelling")
+    deepseek.save_llama(folder, tokenizer=tokenizer, bos_token_id=1, eos_token_id=2)
+    defaults = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.5}
+    tiny.edit_json(folder / "generation_config.json", **defaults)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(words_repository, eyes_repository, tiny_gpt2, chatty, spelling):
     names = {"id2label": dict(enumerate(LABELS))}
     classes = tiny.save_gpt2_classifier(chatty.with_name("classes"), tiny_gpt2, SEQUENCE, **names)
     options = ExportOptions(precision="fp32", skip_verify=True, matryoshka=True)
-    for source in (chatty, classes):
+    for source in (chatty, spelling, classes):
         export(str(source), chatty.with_name("models"), options)
     with served(words_repository, eyes_repository, chatty.with_name("models")) as running:
         running.labels = LABELS

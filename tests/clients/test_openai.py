@@ -217,23 +217,3 @@ def test_an_assistants_null_content_is_an_empty_turn(server):
         return read.prompt_token_ids
 
     assert prompt(None) == prompt("") != prompt("c")
-
-
-@pytest.mark.parametrize(
-    ("field", "idle", "asking"),
-    [
-        ("skip_special_tokens", True, False),
-        ("include_stop_str_in_output", False, True),
-        ("allowed_token_ids", None, [1]),
-        ("prompt_logprobs", None, 0),
-        ("documents", [], [{"text": "a"}]),
-        ("echo", False, True),
-        ("vllm_xargs", {}, {"ngram_size": 3}),
-    ],
-)
-def test_a_field_that_would_change_the_answer_is_never_ignored(api, field, idle, asking):
-    body = {"model": "chatty", "messages": [user("a")], "max_tokens": 1}
-    assert api.post("/v1/chat/completions", json=body | {field: idle}).status_code == 200
-    refused = api.post("/v1/chat/completions", json=body | {field: asking})
-    assert refused.status_code == 400
-    assert refused.json()["error"]["message"] == f"{field} is not supported"

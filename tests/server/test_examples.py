@@ -45,7 +45,7 @@ def test_every_example_runs(starter, root, run):
             "openai_sdk.py": (["dog.jpg", f"{api}/v1"], [CAPTION, "Vectors: (2, 768)"]),
             "search_photos.py": (
                 ["photos", "a sunflower", starter.url],
-                ["1.0000  photos/flower.png\n"],
+                ["  photos/flower.png\n"],
             ),
             "tritonclient_grpc.py": (
                 [starter.url],
@@ -61,4 +61,6 @@ def test_every_example_runs(starter, root, run):
             printed = run(
                 "sh" if name.endswith("sh") else sys.executable, folder / name, *arguments
             )
+            if name == "search_photos.py":
+                printed = printed.splitlines(keepends=True)[0]
             assert [words for words in expected if words not in printed] == []

@@ -43,8 +43,8 @@ def _redrawn(model):
     return model
 
 
-def save_llama(folder, kind="Llama", **changes):
-    tokenizer = byte_tokenizer()
+def save_llama(folder, kind="Llama", tokenizer=None, **changes):
+    tokenizer = tokenizer or byte_tokenizer()
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 256, "eos_token_id": 256}
     options = _DECODER | ids | {"max_position_embeddings": 160} | changes
     config = getattr(transformers, f"{kind}Config")(**options)

@@ -9,6 +9,7 @@ from triptych_backend.engine.generation import GenerationJob
 from triptych_backend.engine.hidden_states import HiddenStateJob
 from triptych_backend.engine.job import image_digest
 from triptych_backend.engine.prompt import ImageSpan, Prompt
+from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.protocol import Export
 from triptych_contract.manifest import exports_in, read_manifest
@@ -37,7 +38,7 @@ class Recorder:
 
 
 class Stepper:
-    start_id = tokenizer = None
+    start_id = vocabulary = None
 
     def __init__(self, runner, settings, vocab_size):
         self.engine = Engine(runner, settings)
@@ -59,7 +60,7 @@ class Stepper:
         options = GenerationOptions(count, self.vocab_size, **{"stream": True, **options})
         job, recorder = BeamJob if options.num_beams > 1 else GenerationJob, Recorder()
         prompt, embeds = self.prompt(ids, rows, images, salt)
-        self.engine.add(job(prompt, embeds, options, self.tokenizer, recorder))
+        self.engine.add(job(prompt, embeds, options, self.vocabulary, recorder))
         return recorder
 
     def read(self, *texts, images=()):
@@ -81,3 +82,4 @@ class Bench(Stepper):
         super().__init__(load.runner(), load.export.settings, language.vocab_size)
         self.start_id = language.decoder_start_id
         self.tokenizer = Tokenizer.from_file(str(repository / name / "1/tokenizer.json"))
+        self.vocabulary = Vocabulary(self.tokenizer)

@@ -29,6 +29,15 @@ def byte_tokenizer():
     return transformers.GPT2Tokenizer(vocab={**vocab, "<|endoftext|>": 256}, merges=[])
 
 
+def byte_fallback_tokenizer():
+    """Spells as Llama 2 does: words start with a mark, and an unknown character is its bytes."""
+    words = ["\u2581", "a", "b", "\u2581a", "\u2581b"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    merges = [("\u2581", "a"), ("\u2581", "b")]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    return transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
+
+
 def save_gpt2(folder, tokenizer=None, spread=0.15, **changes):
     tokenizer = tokenizer or byte_tokenizer()
     sizes = {"n_embd": WIDTH, "n_layer": 2, "n_head": 3, "n_positions": CONTEXT}

@@ -60,7 +60,7 @@ def context(eyes_repository):
 def test_a_generation_that_is_accepted_fits_the_context(context, inputs):
     language = context.manifest.language
     try:
-        inputs = context.chat.as_prompt(inputs) if "messages" in inputs else inputs
+        inputs = context.chat.as_prompt(inputs, add_generation_prompt=True)
         item, options = read_generation(inputs, context.reader.prompts, language)
     except InvalidRequest:
         return

@@ -16,8 +16,8 @@ from fastapi_offline import FastAPIOffline
 from triptych.api import generating, pooling
 from triptych.api.errors import add_error_handlers, as_json, refusal
 from triptych.api.guard import STATIC, Guard
-from triptych.api.upstream import Triton, Upstream
-from triptych.async_client import AsyncClient
+from triptych.api.schemas import MAX_ITEMS
+from triptych.api.upstream import Triton, Upstream, WholeRequests
 from triptych.results import ModelInfo
 
 _PAGE_POLICY = (
@@ -34,7 +34,7 @@ def make_app(
     @asynccontextmanager
     async def connected(app: FastAPI) -> AsyncIterator[None]:
         # A full queue is the caller's to retry, after a 503.
-        async with AsyncClient(triton_url, retries=0) as client:
+        async with WholeRequests(triton_url, retries=0, batch_size=MAX_ITEMS) as client:
             app.state.upstream = Upstream(client)
             yield
 

@@ -1,14 +1,14 @@
 """Failures in OpenAI's shape, with its status codes."""
 
-import json
 from typing import Any
 
+import orjson
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from triptych.transport.connection import TimedOut, UnknownModel, Unreachable
-from triptych_contract.errors import InvalidRequest, Overloaded, TriptychError
+from triptych_contract.errors import InvalidRequest, Overloaded, TriptychError, quote
 
 _STATUSES = {
     UnknownModel: 404,
@@ -21,7 +21,7 @@ _STATUSES = {
 
 def as_json(values: Any, status: int = 200, **headers: str) -> Response:
     """Quicker than FastAPI's own encoder, which visits every number of an embedding."""
-    return Response(json.dumps(values, separators=(",", ":")), status, headers, "application/json")
+    return Response(orjson.dumps(values), status, headers, "application/json")
 
 
 def error_body(
@@ -54,6 +54,8 @@ def add_error_handlers(app: FastAPI) -> None:
         if first["type"] == "json_invalid" or len(first["loc"]) < 2:
             return refusal(400, "the body must be a JSON object, sent as application/json")
         name = str(first["loc"][1])
+        if first["type"] == "extra_forbidden":
+            return refusal(400, f"{name}: {quote(first['loc'][-1])} is not supported", param=name)
         # A field of several types has a complaint for each.
         reasons = dict.fromkeys(
             one["msg"] for one in error.errors()[:5] if one["loc"][1:2] == (name,)

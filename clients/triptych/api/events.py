@@ -1,11 +1,11 @@
 """Several streams of pieces as one response of server-sent events."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import Any
 
+import orjson
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
@@ -81,9 +81,9 @@ class EventStream(Response):
             if not started:
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
                 started = True
-            lines = [json.dumps(one, separators=(",", ":")) for one in due]
+            lines = [orjson.dumps(one) for one in due]
             if ended:
-                lines.append("[DONE]")
+                lines.append(b"[DONE]")
             due.clear()
-            body = "".join(f"data: {line}\n\n" for line in lines).encode()
+            body = b"".join(b"data: %b\n\n" % line for line in lines)
             await send({"type": "http.response.body", "body": body, "more_body": not ended})

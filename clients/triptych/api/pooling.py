@@ -1,23 +1,24 @@
 """Embeddings, and vLLM's routes for classes, token rows, scores and reranking."""
 
-import base64
+from itertools import chain
 from typing import Any
 
-import numpy as np
-import numpy.typing as npt
 from fastapi import APIRouter, Response
 
 from triptych.api import schemas
+from triptych.api.bodies import BoundedRoute
 from triptych.api.errors import as_json
 from triptych.api.generating import each_input
-from triptych.api.upstream import Triton, Upstream, all_or_none, envelope
+from triptych.api.listings import vector_listing
+from triptych.api.upstream import Triton, Upstream, envelope
 from triptych.calls import ranked, take_images
+from triptych.renaming import renaming
 from triptych.results import Classification, Encoding, ModelInfo
 from triptych_contract.errors import InvalidRequest, quote
 
-router = APIRouter(tags=["Pooling"])
+router = APIRouter(tags=["Pooling"], route_class=BoundedRoute)
 
-_IDS_AT_ONCE = 32
+_NAMES = {"truncate": "truncate_prompt_tokens", "activation": "use_activation"}
 
 
 @router.post("/v1/embeddings")
@@ -26,8 +27,8 @@ async def embeddings(body: schemas.Embeddings, triton: Triton) -> Response:
     found = await _encode(triton, model, body, "embed")
     if set(found.row_counts) != {1}:
         raise InvalidRequest(f"{model.name} gives a vector for each token; use /pooling")
-    data = [{"object": "embedding", "embedding": _packed(row, body)} for row in found.output]
-    return _listing("embd", model, found, data)
+    head = _head("embd", model, found)
+    return vector_listing(head, "embedding", "embedding", list(found.output), body)
 
 
 @router.post("/classify")
@@ -52,11 +53,8 @@ async def pooling(body: schemas.Pooling, triton: Triton) -> Response:
     task = body.task or next((one for one in model.tasks if one.endswith("classify")), "embed")
     found = await _encode(triton, model, body, task)
     one_row = task in ("embed", "classify") and set(found.row_counts) == {1}
-    data = [
-        {"object": "pooling", "data": _packed(rows[0] if one_row else rows, body)}
-        for rows in found.per_item()
-    ]
-    return _listing("pool", model, found, data)
+    items = list(found.output) if one_row else found.per_item()
+    return vector_listing(_head("pool", model, found), "pooling", "data", items, body)
 
 
 @router.post("/score")
@@ -91,19 +89,20 @@ async def _encode(
     options["activation" if task.endswith("classify") else "normalize"] = body.use_activation
     if isinstance(body, schemas.Embeddings):
         options |= {"dimensions": body.dimensions, "prompt_name": body.prompt_name}
-    if body.messages and body.input is None:
-        return await triton.client.encode(model.name, **_one_item(body.messages), **options)
-    if body.input is None or body.messages:
+    if (body.input is None) == (body.messages is None):
         raise InvalidRequest("give one of input and messages")
-    items = each_input(body.input, "input", schemas.MAX_ITEMS)
-    if isinstance(items[0], str):
-        return await triton.client.encode(model.name, items, **options)
-    parts = []
-    for first in range(0, len(items), _IDS_AT_ONCE):  # A request to Triton has one list of ids.
-        some = items[first : first + _IDS_AT_ONCE]
-        calls = [triton.client.encode(model.name, input_ids=ids, **options) for ids in some]
-        parts += await all_or_none(calls)
-    return Encoding.join(parts)
+    if body.input is None:
+        options |= {"messages": body.messages, "add_generation_prompt": body.add_generation_prompt}
+    else:
+        items = each_input(body.input, "input", schemas.MAX_ITEMS)
+        if isinstance(items[0], str):
+            options["texts"] = items
+        else:
+            options["input_ids"] = list(chain.from_iterable(items))
+            options["input_lengths"] = [len(ids) for ids in items]
+            options["require_special_tokens"] = True
+    with renaming(_NAMES | {"text_input": "input", "input_ids": "input"}):
+        return await triton.client.encode(model.name, **options)
 
 
 async def _score(
@@ -116,38 +115,34 @@ async def _score(
     seconds = each_input(documents, "documents", schemas.MAX_ITEMS)
     firsts: dict[str, Any] = {"texts": queries}
     if isinstance(queries, schemas.Parts):
-        firsts = _one_item([{"content": queries.content}])
+        firsts = _one_item(queries.content)
     options = _cutting(body) | {"task": "score", "score_method": body.score_method}
     # True is the default where there is an activation, and an error where there is none.
     options["activation"] = False if body.use_activation is False else None
-    return await triton.client.encode(model.name, **firsts, text_pair=seconds, **options)
+    first_name = "query" if isinstance(body, schemas.Rerank) else "queries"
+    with renaming(_NAMES | {"text_input": first_name, "text_pair": "documents"}):
+        return await triton.client.encode(model.name, **firsts, text_pair=seconds, **options)
 
 
 def _cutting(body: schemas.Pooled) -> dict[str, Any]:
     return {"truncate": body.truncate_prompt_tokens, "truncation_side": body.truncation_side}
 
 
-def _one_item(messages: list[dict[str, Any]]) -> dict[str, Any]:
-    marked, images = take_images(messages)
+def _one_item(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    (marked,), images = take_images([{"content": parts}])
     texts = []
-    for content in (one.get("content") for one in marked):
-        for part in content if isinstance(content, list) else [content]:
-            if isinstance(text := part.get("text") if isinstance(part, dict) else part, str):
-                texts.append(text)
-            elif part != {"type": "image"}:
-                raise InvalidRequest(f"a message takes text and image_url parts, not {quote(part)}")
+    for part in marked["content"]:
+        if isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        elif part != {"type": "image"}:
+            raise InvalidRequest(f"a query takes text and image_url parts, not {quote(part)}")
     if len(images) > 1:
-        raise InvalidRequest("messages hold more than one image; an item takes one")
+        raise InvalidRequest("the query holds more than one image; it takes one")
     return {"texts": "\n".join(texts) or None, "image": images or None}
 
 
-def _packed(values: npt.NDArray[np.float32], body: schemas.Embeddings) -> Any:
-    if body.encoding_format != "base64":
-        return values.tolist()
-    kind = {"native": "=", "little": "<", "big": ">"}[body.endianness] + np.dtype(
-        body.embed_dtype
-    ).char
-    return base64.b64encode(values.astype(kind).tobytes()).decode()
+def _head(prefix: str, model: ModelInfo, found: Encoding) -> dict[str, Any]:
+    return envelope(prefix, "list", model) | {"usage": _usage(found)}
 
 
 def _usage(found: Encoding) -> dict[str, int]:
@@ -158,4 +153,4 @@ def _listing(
     prefix: str, model: ModelInfo, found: Encoding, data: list[dict[str, Any]]
 ) -> Response:
     numbered = [{"index": index, **one} for index, one in enumerate(data)]
-    return as_json(envelope(prefix, "list", model) | {"data": numbered, "usage": _usage(found)})
+    return as_json(_head(prefix, model, found) | {"data": numbered})

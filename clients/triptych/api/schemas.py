@@ -1,8 +1,10 @@
 """The requests' JSON. Unknown fields pass, unless ignoring them would give another answer."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
+
+from triptych.api.unsupported import IDLE_VALUES
 
 MAX_CHOICES = 256
 MAX_ITEMS = 2048
@@ -16,44 +18,16 @@ Messages = Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
-    # Fields that we lack, and their values that ask for nothing.
-    lacking: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "add_special_tokens": (True,),
-        "add_generation_prompt": (True,),
-        "allowed_token_ids": (),
-        "bad_words": ([],),
-        "best_of": (1,),
-        "chat_template": (),
-        "chat_template_kwargs": ({},),
-        "continue_final_message": (False,),
-        "include_stop_str_in_output": (False,),
-        "min_p": (0,),
-        "mm_processor_kwargs": ({},),
-        "prompt_embeds": (),
-        "prompt_logprobs": (),
-        "return_tokens_as_token_ids": (False,),
-        "skip_special_tokens": (True,),
-        "structured_outputs": (),
-        "use_beam_search": (False,),
-        **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
-        "truncation_side": ("left",),  # The pooling routes have it as a field.
-        "functions": ([],),
-        "logit_bias": ({},),
-        "max_tokens_per_doc": (0,),
-        "max_tokens_per_query": (0,),
-        "response_format": ({"type": "text"},),
-        "stop_token_ids": ([],),
-        "suffix": ("",),
-        "tools": ([],),
-        "vllm_xargs": ({},),
-    }
 
     model: str | None = Field(None, description="May be left out where there is only one.")
     truncate_prompt_tokens: int | None = None
 
     def unsupported(self) -> list[str]:
+        idle_values = IDLE_VALUES
+        if getattr(self, "messages", None):  # A chat template writes the special tokens itself.
+            idle_values = idle_values | {"add_special_tokens": (False,)}
         given = self.model_extra or {}
-        return [key for key, idle in self.lacking.items() if given.get(key) not in (None, *idle)]
+        return [key for key, idle in idle_values.items() if given.get(key) not in (None, *idle)]
 
 
 class StreamOptions(BaseModel):
@@ -63,6 +37,9 @@ class StreamOptions(BaseModel):
 class Sampled(BaseModel):
     """These are the model's inputs of the same names."""
 
+    temperature: float | None = Field(
+        None, description="0 is greedy. Default: the checkpoint's, or else 1."
+    )
     top_p: float | None = None
     top_k: int | None = None
     min_tokens: int | None = None
@@ -75,11 +52,26 @@ class Sampled(BaseModel):
     no_repeat_window: int | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
+    allowed_token_ids: Ids | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+
+
+class NoRepeatArguments(BaseModel):
+    """Those of the logits processor that vLLM's recipe for DeepSeek-OCR uses."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    ngram_size: int | None = None
+    window_size: int = 100
+    whitelist_token_ids: Ids = []
 
 
 class Generating(Body, Sampled):
     max_tokens: int | None = None
-    temperature: float | None = Field(None, description="Default 1. 0 is greedy.")
+    echo: bool | None = None
+    prompt_logprobs: int | None = Field(None, ge=0)
+    vllm_xargs: NoRepeatArguments | None = None
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     seed: int | None = None
     stop: str | Texts | None = None
@@ -89,21 +81,27 @@ class Generating(Body, Sampled):
 
 class Completion(Generating):
     prompt: Inputs
-    echo: bool | None = None
-    logprobs: int | None = None
+    logprobs: int | None = Field(None, ge=0)
 
 
 class Chat(Generating):
-    lacking = Body.lacking | {
-        "add_special_tokens": (False,),  # The template writes them.
-        "documents": ([],),
-        "echo": (False,),
-    }
-
     messages: Messages
+    documents: Annotated[list[dict[str, str]], Field(fail_fast=True)] | None = None
+    add_generation_prompt: bool | None = None
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
-    top_logprobs: int | None = None
+    top_logprobs: int | None = Field(None, ge=0)
+
+    def echoed(self) -> str:
+        """With `echo`, the answer starts with the last message if that has the answer's role."""
+        last = self.messages[-1]
+        is_same_role = last.get("role") == "assistant" or self.add_generation_prompt is False
+        if not (self.echo and is_same_role):
+            return ""
+        content = last.get("content")
+        parts = content if isinstance(content, list) else [content]
+        texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+        return "\n".join(text for text in texts if isinstance(text, str))
 
 
 class Pooled(Body):
@@ -116,6 +114,7 @@ class Pooled(Body):
 class Classify(Pooled):
     input: Inputs | None = None
     messages: Messages | None = None
+    add_generation_prompt: bool | None = None
 
 
 class Embeddings(Classify):

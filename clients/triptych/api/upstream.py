@@ -1,6 +1,7 @@
 """The Triton behind the API."""
 
 import asyncio
+import sys
 import time
 import uuid
 from collections.abc import Awaitable, Sequence
@@ -16,6 +17,12 @@ from triptych_contract.errors import InvalidRequest, quote
 
 Result = TypeVar("Result")
 _FRESH_S = 5
+
+
+class WholeRequests(AsyncClient):
+    """Never sends a request in parts, so that Triton checks it whole before any work starts."""
+
+    _batch_bytes = sys.maxsize
 
 
 class Upstream:

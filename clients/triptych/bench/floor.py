@@ -11,6 +11,7 @@ from triptych_backend.engine.core import Engine
 from triptych_backend.engine.generation import GenerationJob
 from triptych_backend.engine.offline import Collector, run_to_the_end
 from triptych_backend.engine.prompt import Prompt
+from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.runtime.onnx.decoder import OnnxDecoder
 from triptych_backend.runtime.protocol import Export
 from triptych_backend.runtime.slots import SlotRunner
@@ -53,14 +54,16 @@ class GraphAlone:
         self._decoder = OnnxDecoder(Export(repository, manifest, settings))
         self._engine = Engine(SlotRunner(self._decoder), settings)
         self._vocab_size = manifest.language.vocab_size
-        self._tokenizer = Tokenizer.from_file(str(layout.tokenizer_path(repository, manifest)))
+        tokenizer = Tokenizer.from_file(str(layout.tokenizer_path(repository, manifest)))
+        self._vocabulary = Vocabulary(tokenizer)
 
     def seconds(self, prompts: Sequence[list[int]], new_tokens: int) -> float:
         """Inside the graph, when these come at once."""
         before = self._decoder.graph_seconds
         options = GenerationOptions(max_tokens=new_tokens, vocab_size=self._vocab_size)
         jobs = [
-            GenerationJob(Prompt(ids), {}, options, self._tokenizer, Collector()) for ids in prompts
+            GenerationJob(Prompt(ids), {}, options, self._vocabulary, Collector())
+            for ids in prompts
         ]
         run_to_the_end(self._engine, jobs)
         return self._decoder.graph_seconds - before

@@ -15,12 +15,13 @@ from triptych.bulk.resuming import Output
 from triptych.bulk.rows import Row
 from triptych.bulk.writing import Printer, Result
 from triptych.progress import counting, say
+from triptych.renaming import for_the_command_line
 from triptych.transport.connection import ExportChanged
 from triptych_contract.errors import InternalError, InvalidRequest, TriptychError
 
 # How the messages start that are about an item. Any other would be the same for every row.
 _ABOUT_AN_ITEM = re.compile(
-    r"(text_input|text_pair|image)\b(?! cannot be used)|the (prompt|output|request) "
+    r"(text_input|text_pair|image|messages)\b(?! cannot be used)|the (prompt|output|request) "
     r"|cannot read the image|(min_tokens|num_beams) \("
 )
 _MOST_IMAGES = 8
@@ -138,6 +139,6 @@ def _answers(job: Job, rows: Sequence[Row]) -> Answers:
         if not its_own:
             raise
         if len(rows) == 1:
-            return [(rows[0], str(error))]
+            return [(rows[0], for_the_command_line(error))]
     half = len(rows) // 2
     return _answers(job, rows[:half]) + _answers(job, rows[half:])

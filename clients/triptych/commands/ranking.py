@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,8 +30,9 @@ from triptych.commands.options import (
     refuse_file_names,
 )
 from triptych.progress import one_line, say
+from triptych.renaming import renamed
 from triptych.results import Classification
-from triptych_contract.errors import TriptychError
+from triptych_contract.errors import InvalidRequest, TriptychError
 
 Texts = Annotated[list[str] | None, Argument()]
 Method = Annotated[str | None, Option(help="cross, cosine or maxsim. Default: the checkpoint's.")]
@@ -180,15 +183,16 @@ def rerank(
                 by_index[index] = document
         if not by_index:
             raise TriptychError(f"{source} has no text in it")
-        ranked = client.rerank(
-            model,
-            query,
-            list(by_index.values()),
-            top_n=top_n,
-            score_method=method,
-            truncate=truncate,
-        )
-    indices = list(by_index)
+        indices = list(by_index)
+        with _naming_documents(indices):
+            ranked = client.rerank(
+                model,
+                query,
+                list(by_index.values()),
+                top_n=top_n,
+                score_method=method,
+                truncate=truncate,
+            )
     for found in ranked:
         one = dataclasses.replace(found, index=indices[found.index])
         plain = f"{one.index}\t{one.score:.6g}\t{one_line(one.document)}"
@@ -196,3 +200,17 @@ def rerank(
     if len(by_index) < len(rows):
         say(f"{len(rows) - len(by_index)} of {len(rows)} rows failed")
         raise Exit(1)
+
+
+@contextmanager
+def _naming_documents(indices: Sequence[int]) -> Iterator[None]:
+    """The server numbers the documents that it was sent, which leaves out the bad rows."""
+
+    def numbered(found: re.Match[str]) -> str:
+        return f"document {indices[int(found[1] or 0)]}"
+
+    try:
+        yield
+    except InvalidRequest as error:
+        message = re.sub(r"\btext_pair\b(?:\[(\d+)\])?", numbered, str(error))
+        raise InvalidRequest(renamed(message, {"text_input": "the query"})) from None

@@ -17,6 +17,7 @@ from triptych_export.graphs.int8 import Int8
 from triptych_export.parts import Recipe
 from triptych_export.processor import groups_pay, mixed_rows_pay
 from triptych_export.progress import say
+from triptych_export.tokenizer import write_tokenizer
 
 
 class EncoderPart:
@@ -33,7 +34,7 @@ class EncoderPart:
         self._path = layout.graph_path(repository, manifest.name, "encoder")
         head = manifest.pooler.head
         self._head_too = head is not None and head.dtype == "model"
-        encoder.tokenizer.save(str(layout.tokenizer_path(repository, manifest)), False)
+        write_tokenizer(encoder.tokenizer, encoder.chat, repository, manifest)
 
     def recipes(self, precision: str) -> Iterator[Recipe]:
         if precision != "int8":

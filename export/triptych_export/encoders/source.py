@@ -20,7 +20,7 @@ from triptych_export.poolers.classifier import describe_head, guess_task, head_t
 from triptych_export.poolers.pooler import Body
 from triptych_export.poolers.sentence_folder import apply_lower_case
 from triptych_export.progress import say
-from triptych_export.tokenizer import open_tokenizer, stated_length
+from triptych_export.tokenizer import chat_format, open_tokenizer, stated_length
 from triptych_models.any_encoder import AUTO_CLASSES, AnyEncoder
 
 transformers.utils.logging.disable_progress_bar()
@@ -38,6 +38,7 @@ class Encoder:
     language: LanguageSpec
     body: Body
     probe: probing.Probe
+    chat: dict[str, Any] | None  # What `layout.CHAT_FILE` holds.
 
     def tokens(self, text: str, second: str | None = None) -> Tokens:
         """Cut to fit by the tokenizer itself."""
@@ -92,7 +93,7 @@ def open_encoder(checkpoint: Checkpoint, trust_remote_code: bool) -> Encoder:
     head = describe_head(checkpoint, task, logits[0].shape[-1]) if task else None
     language = LanguageSpec(vocab_size, context, hidden.shape[-1], 0, 0, 0, None, [])
     body = Body(language.width, pooling, head, stated)
-    return Encoder(checkpoint, module, tokenizer, spec, language, body, probe)
+    return Encoder(checkpoint, module, tokenizer, spec, language, body, probe, chat_format(theirs))
 
 
 def _needs_remote_code(checkpoint: Checkpoint, values: dict[str, Any], trusted: bool) -> bool:

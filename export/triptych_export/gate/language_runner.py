@@ -18,6 +18,7 @@ from triptych_backend.engine.offline import Collector, run_to_the_end
 from triptych_backend.engine.prompt import ImageSpan, Prompt
 from triptych_backend.engine.scheduler import Scheduler
 from triptych_backend.engine.sequence import Sequence
+from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_backend.runtime.sampling import SamplingBatch, StepOutput
 from triptych_contract import layout
@@ -85,7 +86,8 @@ class LanguageRunner:
             changes["cache_tokens"] = max(stored.cache_tokens, 2 * MAX_TOKENS)
         load = running.loader(repository, manifest, **changes)
         self._spec = manifest.language
-        self._tokenizer = Tokenizer.from_file(str(layout.tokenizer_path(repository, manifest)))
+        tokenizer = Tokenizer.from_file(str(layout.tokenizer_path(repository, manifest)))
+        self._vocabulary = Vocabulary(tokenizer)
         self._engine = Engine(load.runner(), load.export.settings)
         self.max_sequences = load.export.settings.max_batch_sequences
 
@@ -115,7 +117,7 @@ class LanguageRunner:
         answers: list[Collector[Piece]] = [Collector() for _ in samples]
         prompts = [Prompt(ids, text_start=cut, source_length=cut) for ids, cut in samples]
         jobs = [
-            GenerationJob(prompt, {}, options, self._tokenizer, answer)
+            GenerationJob(prompt, {}, options, self._vocabulary, answer)
             for prompt, answer in zip(prompts, answers, strict=True)
         ]
         run_to_the_end(self._engine, jobs)

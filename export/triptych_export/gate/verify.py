@@ -12,6 +12,7 @@ from triptych_export.encoders.source import open_encoder
 from triptych_export.gate.checks import Gate
 from triptych_export.gate.encoder import EncoderGate
 from triptych_export.gate.matching import MatchingGate
+from triptych_export.gate.prompts import prompt_ids
 from triptych_export.image_files import list_images, read_image
 from triptych_export.progress import say
 from triptych_export.sources import (
@@ -73,7 +74,8 @@ def verify(
             gate = Gate(opened, prose, pictures)
             found = gate.vision(repository, manifest) if manifest.vision else []
             found += gate.language(repository, manifest)
-        yield dataclasses.replace(manifest, fidelity=found)
+        prompts = prompt_ids(opened.checkpoint, repository, manifest, trust_remote_code)
+        yield dataclasses.replace(manifest, fidelity=[prompts, *found])
 
 
 def _read_small(path: Path) -> Image.Image:

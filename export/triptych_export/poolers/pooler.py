@@ -1,6 +1,7 @@
 """An export's pooler: the checkpoint's own, with the command line's changes."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -102,8 +103,16 @@ def read_pooler(checkpoint: Checkpoint, body: Body, options: PoolerOptions) -> P
         include_prompt=modules.include_prompt,
         max_tokens=own_limit or body.max_tokens,
         head=head,
+        compares=_was_trained_to_compare(checkpoint),
     )
     return Pooler(pooling, spec, weights)
+
+
+def _was_trained_to_compare(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.json("config.json")
+    if checkpoint.modules() or config.get("is_matryoshka") or config.get("matryoshka_dimensions"):
+        return True
+    return bool(re.search("ColBERT|^DPR.*Encoder", " ".join(config.get("architectures") or ())))
 
 
 def _count(values: dict[str, Any], key: str) -> int | None:

@@ -27,7 +27,14 @@ from triptych_contract.manifest import read_manifest
 from triptych_contract.notices import log_as_notices
 from triptych_contract.render import config_type
 from triptych_contract.settings import OVERRIDES_VARIABLE, Settings, parse_settings
-from triptych_contract.tensors import CANCEL_TICKET, GENERATE_INPUTS, GENERATE_OUTPUTS
+from triptych_contract.tensors import (
+    CANCEL_TICKET,
+    ENCODE_INPUTS,
+    ENCODE_OUTPUTS,
+    GENERATE_INPUTS,
+    GENERATE_OUTPUTS,
+    TensorSpec,
+)
 
 
 class BatchStage(Protocol):
@@ -141,23 +148,27 @@ class _AnswersLater(_Model):
         self.publisher.close()
 
 
+def _with_newer_tensors(config: Any, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> Any:
+    """Triton lets a model complete its config before it loads. So an older export gains these."""
+    stored = config.as_dict()
+    known = {one["name"] for one in (*stored["input"], *stored["output"])}
+    for spec in (*inputs, *outputs):
+        entry = {"name": spec.name, "data_type": config_type(spec), "dims": list(spec.dims)}
+        if spec.name in known:
+            continue
+        if spec in inputs:
+            config.add_input({**entry, "optional": True})
+        else:
+            config.add_output(entry)
+    return config
+
+
 class LanguageModel(_AnswersLater):
     role = layout.LANGUAGE_MODEL
 
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
-        """Triton calls this before it loads the model. An older export gains the newer tensors."""
-        stored = config.as_dict()
-        known = {one["name"] for one in (*stored["input"], *stored["output"])}
-        for spec in (*GENERATE_INPUTS, *GENERATE_OUTPUTS):
-            entry = {"name": spec.name, "data_type": config_type(spec), "dims": list(spec.dims)}
-            if spec.name in known:
-                continue
-            if spec in GENERATE_INPUTS:
-                config.add_input({**entry, "optional": True})
-            else:
-                config.add_output(entry)
-        return config
+        return _with_newer_tensors(config, GENERATE_INPUTS, GENERATE_OUTPUTS)
 
     def build(self, context: Context) -> QueueStage:
         from triptych_backend.stages.language_model import LanguageModelStage
@@ -169,6 +180,10 @@ class _EncodeEntryPoint(_AnswersLater):
     """Every export has a `NAME_encode`, so that is where clients ask what the export is."""
 
     role = layout.ENCODE
+
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        return _with_newer_tensors(config, ENCODE_INPUTS, ENCODE_OUTPUTS)
 
     def start(self, context: Context) -> None:
         super().start(context)

@@ -9,8 +9,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tokenizers import Tokenizer
-
 from triptych_backend.arrays import Floats
 from triptych_backend.engine.chunks import Chunk
 from triptych_backend.engine.continuation import Continuation, GenerationOptions, Piece
@@ -20,6 +18,7 @@ from triptych_backend.engine.prompt import Prompt
 from triptych_backend.engine.sampling import likeliest, log_softmax
 from triptych_backend.engine.scheduler import Scheduler
 from triptych_backend.engine.sequence import Sequence
+from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.runtime.sampling import SamplingBatch, StepOutput, penalised
 
 
@@ -40,11 +39,11 @@ class BeamJob(TextJob):
         prompt: Prompt,
         image_embeds: Mapping[bytes, Floats],
         options: GenerationOptions,
-        tokenizer: Tokenizer,
+        vocabulary: Vocabulary,
         listener: Listener[Piece],
     ) -> None:
         super().__init__(prompt, image_embeds, options, listener)
-        self._beams = [_Beam(Continuation(prompt, options, tokenizer), 0.0, self._root)]
+        self._beams = [_Beam(Continuation(prompt, options, vocabulary), 0.0, self._root)]
         self._finished: list[tuple[float, Continuation]] = []
         self._logits: dict[Sequence[Job], Floats] = {}
 

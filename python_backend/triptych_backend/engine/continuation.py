@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 
-from tokenizers import Tokenizer
-
-from triptych_backend.arrays import Floats
+from triptych_backend.arrays import Floats, Ints
 from triptych_backend.engine.prompt import Prompt
 from triptych_backend.engine.repeats import NoRepeat, as_history
 from triptych_backend.engine.sampling import Sampling, SamplingState, TokenScore, score
-from triptych_backend.engine.text import Detokenizer, StopScanner
+from triptych_backend.engine.text import StoppingText, TextOptions
+from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.runtime.sampling import SamplingParams, bitmask_without
 
 
@@ -21,7 +20,7 @@ class GenerationOptions:
     vocab_size: int
     min_tokens: int = 0
     sampling: Sampling = field(default_factory=Sampling)
-    stop_words: Sequence[str] = ()
+    text: TextOptions = field(default_factory=TextOptions)
     eos_ids: Sequence[int] = ()
     stream: bool = False
     logprobs: bool = False
@@ -31,6 +30,12 @@ class GenerationOptions:
     num_beams: int = 1
     length_penalty: float = 1.0
     no_repeat: NoRepeat | None = None
+    # A bitmask of the only tokens that may be drawn.
+    allowed: Ints | None = None
+
+    def writes(self, token: int) -> bool:
+        """An end token is left out of the text, as a stop string is."""
+        return self.text.include_stop or token not in self.eos_ids
 
 
 @dataclass(slots=True)
@@ -63,14 +68,14 @@ class Piece:
 
 
 class Continuation:
-    def __init__(self, prompt: Prompt, options: GenerationOptions, tokenizer: Tokenizer) -> None:
+    def __init__(self, prompt: Prompt, options: GenerationOptions, vocabulary: Vocabulary) -> None:
         self._options = options
         self._sampling = SamplingState(options.sampling, prompt.text)
         self._history = as_history(prompt.text) if options.no_repeat else ""
-        self._detokenizer = Detokenizer(tokenizer, prompt.text) if options.stop_words else None
-        self._stops = StopScanner(options.stop_words)
+        self._text = StoppingText(vocabulary, options.text) if options.text.stop_words else None
+        bans_tokens = options.min_tokens or options.no_repeat or options.allowed is not None
         # Most requests take the likeliest token and nothing else, and skip all that.
-        self.is_plain = self._sampling.is_greedy and not (options.min_tokens or options.no_repeat)
+        self.is_plain = self._sampling.is_greedy and not bans_tokens
         self.num_tokens = 0
         self._index = 0
         self._first_token_at = 0.0
@@ -86,7 +91,7 @@ class Continuation:
     def fork(self) -> "Continuation":
         other = copy(self)
         other._sampling, other.piece = self._sampling.fork(), Piece.join([self.piece])
-        other._detokenizer, other._stops = copy(self._detokenizer), copy(self._stops)
+        other._text = self._text.fork() if self._text else None
         return other
 
     def next_params(self, drafts: Sequence[int] = ()) -> SamplingParams | None:
@@ -95,11 +100,16 @@ class Continuation:
         banned = () if self.num_tokens + len(drafts) >= options.min_tokens else options.eos_ids
         if options.no_repeat:
             banned = options.no_repeat.banned(self._history + as_history(drafts), banned)
-        if self._sampling.is_greedy and not banned:
+        if self._sampling.is_greedy and not banned and options.allowed is None:
             return None
         params = self._sampling.next_params(drafts)
+        params.bitmask = options.allowed
         if banned:
-            params.bitmask = bitmask_without(banned, options.vocab_size)
+            left = bitmask_without(banned, options.vocab_size)
+            if options.allowed is not None:
+                left &= options.allowed
+            if left.any():  # A ban gives way where it would leave no token.
+                params.bitmask = left
         return params
 
     def take(self) -> Piece:
@@ -124,12 +134,11 @@ class Continuation:
 
         ended = token in options.eos_ids
         last = ended or self.num_tokens == options.max_tokens
-        if self._detokenizer:
-            text = "" if ended else self._detokenizer.add(token)
-            if last:
-                text += self._detokenizer.flush()
-            text, stopped = self._stops.add(text, self.num_tokens > options.min_tokens)
-            piece.text += text + (self._stops.flush() if last else "")
+        if self._text:
+            written = token if options.writes(token) else None
+            may_stop = self.num_tokens > options.min_tokens
+            text, stopped = self._text.add(written, may_stop, is_last=last)
+            piece.text += text
             ended |= stopped
         if ended or last:
             piece.finish_reason = "stop" if ended else "length"

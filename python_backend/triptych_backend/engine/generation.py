@@ -4,7 +4,6 @@ import collections.abc
 from collections.abc import Mapping
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from triptych_backend.arrays import Floats
 from triptych_backend.engine.chunks import Chunk
@@ -15,6 +14,7 @@ from triptych_backend.engine.prompt import Prompt
 from triptych_backend.engine.sampling import TokenScore, score
 from triptych_backend.engine.scheduler import Scheduler
 from triptych_backend.engine.sequence import Sequence
+from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.runtime.sampling import NOT_FINITE, REJECTED, SamplingBatch, StepOutput
 
 Rows = collections.abc.Sequence[Floats] | Floats
@@ -71,11 +71,11 @@ class GenerationJob(TextJob):
         prompt: Prompt,
         image_embeds: Mapping[bytes, Floats],
         options: GenerationOptions,
-        tokenizer: Tokenizer,
+        vocabulary: Vocabulary,
         listener: Listener[Piece],
     ) -> None:
         super().__init__(prompt, image_embeds, options, listener)
-        self._continuations = {self._root: Continuation(prompt, options, tokenizer)}
+        self._continuations = {self._root: Continuation(prompt, options, vocabulary)}
         # The other samples, from their first draw until they are forked.
         self._unforked: list[Continuation] = []
         self._proposers: dict[Sequence[Job], Proposer] = {}

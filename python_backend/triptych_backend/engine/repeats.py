@@ -1,6 +1,6 @@
 """The rule against repeated n-grams."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 
@@ -15,7 +15,7 @@ class NoRepeat:
     size: int
     vocab_size: int
     window: int = 0
-    allowed: Sequence[int] = ()
+    allowed: Collection[int] = ()
 
     def banned(self, history: str, others: Sequence[int] = ()) -> Sequence[int]:
         """With the `others` that are banned already; only those, if no token would be left."""

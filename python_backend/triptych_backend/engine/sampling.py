@@ -25,10 +25,11 @@ class Sampling:
 
 @dataclass(frozen=True)
 class TokenScore:
-    """A token's log-probability, and the likeliest tokens in its place, best first."""
+    """A token's log-probability and rank, and the likeliest tokens in its place, best first."""
 
     token_id: int
     logprob: float
+    rank: int
     top_ids: list[int]
     top_logprobs: list[float]
 
@@ -47,8 +48,15 @@ def likeliest(logprobs: Floats, count: int) -> list[int]:
 
 
 def score(logits: Floats, token_id: int, num_top: int) -> TokenScore:
-    top = likeliest(logprobs := log_softmax(logits), num_top)
-    return TokenScore(token_id, float(logprobs[token_id]), top, logprobs[top].tolist())
+    logprobs = log_softmax(logits)
+    top = likeliest(logprobs, num_top)
+    return TokenScore(
+        token_id=token_id,
+        logprob=float(logprobs[token_id]),
+        rank=1 + int(np.count_nonzero(logprobs > logprobs[token_id])),
+        top_ids=top,
+        top_logprobs=logprobs[top].tolist(),
+    )
 
 
 class SamplingState:

@@ -84,6 +84,12 @@ def bitmask_without(banned: Iterable[int], vocab_size: int) -> Ints:
     return words.view(np.int32)
 
 
+def bitmask_of(allowed: Sequence[int], vocab_size: int) -> Ints:
+    bits = np.zeros(-(-vocab_size // 32) * 32, np.uint8)
+    bits[allowed] = 1
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
 def draw_tokens(logits: Sequence[Floats], batch: SamplingBatch) -> list[int]:
     tokens: list[int] = []
     for draw, row in enumerate(batch.rows):

@@ -15,6 +15,9 @@ from triptych_contract import layout
 from triptych_contract.errors import InvalidRequest, quote
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_TEMPLATE_INPUTS = ("add_generation_prompt", "documents")
+# Of a message. A template would write them, so they cannot be dropped.
+_UNREAD_KEYS = ("tool_calls", "function_call", "audio")
 # It marks the assistant's text for training, and writes nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
@@ -24,48 +27,83 @@ Message = dict[str, str]
 class Chat:
     def __init__(self, context: Context, tokenizer: Tokenizer) -> None:
         manifest = context.manifest
+        self._name = manifest.name
         self._tokenizer = tokenizer
         self._reads_pages = bool(manifest.tiling)
         path = layout.tokenizer_path(context.repository, manifest).with_name(layout.CHAT_FILE)
         self._stored = json.loads(path.read_bytes()) if path.exists() else None
         self._template: Any = None
 
-    def as_prompt(self, inputs: Inputs) -> Inputs:
-        """The same request, with text or ids in the place of its messages."""
+    def as_prompt(self, inputs: Inputs, add_generation_prompt: bool) -> Inputs:
+        """The same request, with text or ids in the place of any messages.
+
+        `add_generation_prompt` is the default of the input of that name.
+        """
+        if "messages" not in inputs:
+            inputs.refuse(_TEMPLATE_INPUTS, "it is for a chat's messages")
+            return inputs
         inputs.one_of("messages", *TEXT_INPUTS)
+        wants_answer = inputs.flag("add_generation_prompt", default=add_generation_prompt)
+        documents = self._documents(inputs)
         has_image = any(name in inputs for name in IMAGE_INPUTS)
         (text,) = inputs.texts("messages", "max_items")
         messages = read_messages(text, has_image, "<image>\n" if self._reads_pages else "")
-        tensors = {name: one for name, one in inputs.tensors.items() if name != "messages"}
+        used = ("messages", *_TEMPLATE_INPUTS)
+        tensors = {name: one for name, one in inputs.tensors.items() if name not in used}
         if self._stored:
+            rendered = self._render(messages, wants_answer, documents)
             # The template writes the special tokens itself.
-            (encoding,) = self._tokenizer.encode_batch([self._render(messages)], False, False)
+            (encoding,) = self._tokenizer.encode_batch_fast([rendered], add_special_tokens=False)
             tensors["input_ids"] = np.array(encoding.ids, np.int32)
-        elif self._reads_pages:
-            tensors["text_input"] = strings(["\n".join(one["content"] for one in messages)])
+        elif self._reads_pages or not wants_answer:
+            joined = "\n".join(one["content"] for one in messages)
+            if joined or not has_image:
+                tensors["text_input"] = strings([joined])
         else:
             tensors["text_input"] = strings([as_questions(messages)])
-        return Inputs(tensors, inputs.settings)
+        return Inputs(tensors, inputs.settings, text_name="messages")
 
-    def _render(self, messages: list[Message]) -> str:
+    def _documents(self, inputs: Inputs) -> list[Any] | None:
+        if "documents" not in inputs:
+            return None
+        if not self._stored or "documents" not in self._stored["template"]:
+            inputs.refuse(["documents"], f"{self._name} has no chat template that reads them")
+        (text,) = inputs.texts("documents", "max_items")
+        documents = _parse("documents", text)
+        if not isinstance(documents, list) or not all(isinstance(one, dict) for one in documents):
+            raise InvalidRequest("documents must be a list of objects")
+        return documents
+
+    def _render(
+        self, messages: list[Message], add_generation_prompt: bool, documents: list[Any] | None
+    ) -> str:
         assert self._stored
         try:
             self._template = self._template or _compile(self._stored["template"])
-            # Templates test for none, which an undefined name is not.
-            names = {"tools": None, "documents": None, **self._stored["special_tokens"]}
-            return str(
-                self._template.render(messages=messages, add_generation_prompt=True, **names)
+            rendered: str = self._template.render(
+                messages=messages,
+                add_generation_prompt=add_generation_prompt,
+                # Templates test for none, which an undefined name is not.
+                tools=None,
+                documents=documents,
+                **self._stored["special_tokens"],
             )
+            rendered.encode()  # JSON can spell a lone surrogate.
+            return rendered
         except Exception as error:  # A template can raise anything.
             raise InvalidRequest(f"messages do not suit the chat template: {error}") from error
 
 
+def _parse(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{name} is not JSON ({error})") from None
+
+
 def read_messages(text: str, has_image: bool, image_mark: str = "") -> list[Message]:
     """Checked, and each with its parts joined."""
-    try:
-        given = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"messages is not JSON ({error})") from None
+    given = _parse("messages", text)
     if not isinstance(given, list) or not given:
         raise InvalidRequest("messages must be a list of at least one message")
     messages = []
@@ -73,6 +111,9 @@ def read_messages(text: str, has_image: bool, image_mark: str = "") -> list[Mess
         name, role = f"messages[{index}]", one.get("role") if isinstance(one, dict) else None
         if not isinstance(role, str) or role not in _ROLES:
             raise InvalidRequest(f"{name} needs a role of {', '.join(_ROLES)}, not {quote(role)}")
+        for key in _UNREAD_KEYS:
+            if one.get(key):
+                raise InvalidRequest(f"{name} has {key}, which is not supported")
         parts = one["content"] if isinstance(one.get("content"), list) else [one.get("content")]
         if role == "assistant" and parts == [None]:
             parts = []

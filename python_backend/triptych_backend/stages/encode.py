@@ -26,6 +26,7 @@ from triptych_contract.errors import InvalidRequest
 # has one piece with the language model at a time, so few of them leave room for everything else.
 _WORKERS = {"text": 32, "image": 16, "bulk": 2}
 _BULK_ITEMS, _BULK_TEXT_BYTES = 32, 128 * 1024
+_LISTS = ("text_input", "text_pair", "input_lengths")
 
 
 class EncodeStage:
@@ -40,9 +41,10 @@ class EncodeStage:
 
     def submit(self, request: Tensors, reply: Reply) -> None:
         inputs = Inputs(request, self._context.settings)
-        texts = [request[name] for name in ("text_input", "text_pair") if name in request]
+        lists = [request[name] for name in _LISTS if name in request]
         kind = "image" if "image" in request or "pixel_values" in request else "text"
-        many = sum(one.size for one in texts) > _BULK_ITEMS
+        many = sum(one.size for one in lists) > _BULK_ITEMS
+        texts = [request[name] for name in (*_LISTS, "input_ids", "messages") if name in request]
         if kind == "text" and (many or sum(map(byte_size, texts)) > _BULK_TEXT_BYTES):
             kind = "bulk"
         self._workers[kind].submit(reply, lambda: reply.send(self._answer(inputs, reply)))

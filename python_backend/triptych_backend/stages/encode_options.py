@@ -10,9 +10,11 @@ from triptych_backend.stages.inputs import Inputs
 from triptych_contract.errors import InvalidRequest, quote
 from triptych_contract.manifest import Manifest
 from triptych_contract.pooler import POOLINGS, SCORE_METHODS, TOKEN_POOLINGS
-from triptych_contract.tasks import can_cross, tasks_of
+from triptych_contract.tasks import can_cross, compares, tasks_of
 
 _FOR_VECTORS = ("normalize", "dimensions")
+_COMPARES_TEXTS = "sentence-transformers/all-MiniLM-L6-v2 or cross-encoder/ms-marco-MiniLM-L6-v2"
+_COMPARES_IMAGES = "Salesforce/blip2-itm-vit-g"
 _FOR_STEP = ("step_tag_id", "returned_token_ids")
 
 
@@ -83,6 +85,12 @@ def _score_method(inputs: Inputs, manifest: Manifest) -> str:
     method = inputs.choice("score_method", default, SCORE_METHODS)
     if method != "cross" and "embed" not in tasks_of(manifest):
         raise InvalidRequest(f"{manifest.name} gives no vectors, so score_method must be cross")
+    if method != "cross" and "score_method" not in inputs and not compares(manifest):
+        raise InvalidRequest(
+            f"{manifest.name} was not trained to compare, so its scores would mean little; use "
+            f"{_COMPARES_IMAGES if 'image' in inputs else _COMPARES_TEXTS}, or to compare its "
+            f"vectors anyway, set score_method to {method}"
+        )
     if method == "cross" and not can_cross(manifest):
         has = f"{len(head.labels)} labels for {head.task}" if head else "no classifier"
         advice = "the task classify with text_pair, or " * (head is not None and default == "cross")

@@ -11,6 +11,7 @@ import numpy as np
 
 from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.pooling.methods import Pooling
+from triptych_backend.stages.chat import Chat
 from triptych_backend.stages.context import Context, Reply
 from triptych_backend.stages.encode_options import EncodeOptions, read_encode_options
 from triptych_backend.stages.inputs import Inputs, strings
@@ -95,12 +96,15 @@ class EncodeReader:
     def __init__(self, context: Context) -> None:
         self._manifest = context.manifest
         self._max_output_bytes = context.settings.max_output_bytes
-        self.prompts = Prompts(context, context.load_tokenizer())
+        tokenizer = context.load_tokenizer()
+        self.prompts = Prompts(context, tokenizer)
+        self.chat = Chat(context, tokenizer)
 
     def read(
         self, inputs: Inputs, task: str, reply: Reply, measured: Sequence[Picture] = ()
     ) -> EncodeRequest:
         options = read_encode_options(inputs, self._manifest, task)
+        inputs = self.chat.as_prompt(inputs, add_generation_prompt=False)
         keep, fit = read_truncate(inputs)
         cut = inputs.choice("truncation_side", "right", ("right", "left"))
         seconds = inputs.texts("text_pair", "max_items") if "text_pair" in inputs else None

@@ -57,9 +57,9 @@ class EncoderStage:
         inputs = Inputs(request, self._context.settings)
         counts = [request[name].size for name in ("text_input", "text_pair") if name in request]
         size = inputs.num_bytes
-        if counts[1:] and counts[0] == 1:  # One query is tokenised again with each document.
-            size += counts[1] * len(request["text_input"][0])
-        if size > _SMALL_BYTES or sum(counts) > _SMALL_ITEMS:
+        if "input_lengths" in request:
+            counts.append(request["input_lengths"].size)
+        if size > _SMALL_BYTES or sum(counts) > _SMALL_ITEMS or "messages" in request:
             readers = self._bulk_readers if size > _BULK_BYTES else self._readers
             readers.submit(reply, lambda: self._enqueue(inputs, reply))
         else:

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from triptych_backend.arrays import Ints
 from triptych_backend.engine.continuation import GenerationOptions
 from triptych_backend.engine.repeats import NoRepeat
 from triptych_backend.engine.sampling import Sampling
+from triptych_backend.engine.text import TextOptions
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
+from triptych_backend.runtime.sampling import bitmask_of
 from triptych_backend.stages.inputs import Inputs
 from triptych_backend.stages.items import Item, Picture
 from triptych_backend.stages.prompts import Prompts, read_truncate
@@ -23,7 +26,12 @@ _BYTES_PER_SCORE = 16  # An id, a log-probability and a short text.
 def read_generation(
     inputs: Inputs, prompts: Prompts, language: LanguageSpec, measured: Sequence[Picture] = ()
 ) -> tuple[Item, GenerationOptions]:
-    sampling, stop_words = _sampling(inputs), _stop_words(inputs)
+    sampling = _sampling(inputs)
+    text = TextOptions(
+        stop_words=_stop_words(inputs),
+        include_stop=inputs.flag("include_stop_str_in_output"),
+        skip_special_tokens=inputs.flag("skip_special_tokens", default=True),
+    )
     prompt_logprobs = inputs.flag("prompt_logprobs")
     if prompt_logprobs and language.reads_source:
         inputs.refuse(["prompt_logprobs"], "an encoder reads the prompt, and does not predict it")
@@ -50,7 +58,7 @@ def read_generation(
         raise InvalidRequest(
             f"the prompt ({item.num_rows} tokens) plus max_tokens ({max_tokens}) exceeds "
             f"{prompts.limit_text} by {excess}; shorten one of them"
-            + ("" if "truncate" in inputs else ", or set truncate")
+            + ("" if "truncate" in inputs else ", or set truncate to -1")
         )
     if prompt_logprobs:
         _check_prompt_scores(inputs, num_samples * item.num_rows * (1 + top_logprobs), num_samples)
@@ -61,11 +69,12 @@ def read_generation(
         num_samples=num_samples,
         num_beams=_num_beams(inputs, sampling, item.num_rows, max_tokens, prompts),
         length_penalty=inputs.number("length_penalty", 1.0, least=-10, most=10),
-        no_repeat=_no_repeat(inputs, language),
+        no_repeat=_no_repeat(inputs, prompts, language),
         max_tokens=max_tokens,
         min_tokens=min_tokens,
         sampling=sampling,
-        stop_words=stop_words,
+        text=text,
+        allowed=_allowed(inputs, prompts, language),
         eos_ids=() if inputs.flag("ignore_eos") else language.eos_ids,
         stream=inputs.flag("stream"),
         logprobs=inputs.flag("logprobs", default=top_logprobs > 0),
@@ -112,7 +121,17 @@ def _check_prompt_scores(inputs: Inputs, num_scores: int, num_samples: int) -> N
         )
 
 
-def _no_repeat(inputs: Inputs, language: LanguageSpec) -> NoRepeat | None:
+def _allowed(inputs: Inputs, prompts: Prompts, language: LanguageSpec) -> Ints | None:
+    name = "allowed_token_ids"
+    if name not in inputs:
+        return None
+    ids = prompts.checked_ids(name, inputs.tensors[name])
+    if not ids:
+        raise InvalidRequest(f"{name} is empty; give at least one id, or leave it out")
+    return bitmask_of(ids, language.vocab_size)
+
+
+def _no_repeat(inputs: Inputs, prompts: Prompts, language: LanguageSpec) -> NoRepeat | None:
     size = inputs.integer("no_repeat_ngram_size", 0, least=0, most=_MAX_NGRAM)
     window = inputs.integer("no_repeat_window", 0, least=0)
     if window and not 0 < size <= window:
@@ -120,8 +139,11 @@ def _no_repeat(inputs: Inputs, language: LanguageSpec) -> NoRepeat | None:
             f"no_repeat_window is {window}, so no_repeat_ngram_size must be from 1 to {window}"
         )
     # Without a window it is transformers' rule, which has no exceptions.
-    allowed = language.repeatable_ids if window else ()
-    return NoRepeat(size, language.vocab_size, window, allowed) if size else None
+    allowed = language.repeatable_ids if window else []
+    name = "repeatable_token_ids"
+    if name in inputs:
+        allowed = prompts.checked_ids(name, inputs.tensors[name])
+    return NoRepeat(size, language.vocab_size, window, frozenset(allowed)) if size else None
 
 
 def _sampling(inputs: Inputs) -> Sampling:

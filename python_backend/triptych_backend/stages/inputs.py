@@ -34,7 +34,9 @@ def byte_size(tensor: npt.NDArray[Any]) -> int:
 
 
 class Inputs:
-    def __init__(self, tensors: Tensors, settings: Settings) -> None:
+    def __init__(self, tensors: Tensors, settings: Settings, text_name: str | None = None) -> None:
+        """`text_name` is the input that the text or the ids were made from, for error messages."""
+        self.text_name = text_name
         self.tensors = tensors
         self.settings = settings
         self.arrived_at = time.monotonic()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import TypeVar
 
 from triptych_backend.arrays import Floats
@@ -41,6 +42,7 @@ class Item:
     segments: list[int] | None = None
     picture: Picture | None = None
     inline: bool = False
+    is_cut: bool = False
 
     @property
     def num_image_rows(self) -> int:
@@ -53,6 +55,23 @@ class Item:
     @property
     def num_after(self) -> int:
         return len(self.ids) - self.texts[-1].stop
+
+    def token_texts(self, text: str) -> list[str] | None:
+        """The part of `text` that each id was made from, or None if ids were given.
+
+        A character that several tokens share goes to the last of them.
+        """
+        if self.spans is None:
+            return None
+        own = [at for at, span in enumerate(self.spans) if span != NO_SPAN]
+        parts = [""] * len(self.ids)
+        done = self.spans[own[0]][0] if own and self.is_cut else 0
+        for at, following in zip_longest(own, own[1:]):
+            end = len(text)
+            if following is not None:
+                end = max(done, min(self.spans[at][1], self.spans[following][0]))
+            parts[at], done = text[done:end], end
+        return parts
 
     def cut(self, excess: int, side: str) -> "Item":
         """Drop up to `excess` of the texts' own tokens from their `left` or `right`; one stays."""
@@ -78,6 +97,7 @@ class Item:
             texts=tuple(texts),
             spans=self.spans and without_gaps(self.spans),
             segments=self.segments and without_gaps(self.segments),
+            is_cut=True,
         )
 
 

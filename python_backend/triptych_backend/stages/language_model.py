@@ -15,6 +15,7 @@ from triptych_backend.engine.hidden_states import HiddenStateJob
 from triptych_backend.engine.offline import Collector, run_to_the_end
 from triptych_backend.engine.prompt import Prompt
 from triptych_backend.engine.thread import EngineThread
+from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.protocol import ModelRunner
@@ -44,11 +45,12 @@ _SMALL_BYTES = 4096
 class LanguageModelStage:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._tokenizer = context.load_tokenizer()
-        self._chat = Chat(context, self._tokenizer)
+        tokenizer = context.load_tokenizer()
+        self._vocabulary = Vocabulary(tokenizer)
+        self._chat = Chat(context, tokenizer)
         runner = Loader(context.export).runner()
         self._cache_tokens = runner.info.num_blocks * BLOCK_SIZE
-        self._prompts = Prompts(context, self._tokenizer, runner.info)
+        self._prompts = Prompts(context, tokenizer, runner.info)
         self._warm_up(runner)
         _log.info(
             "%s runs its language model with %s on %s, in a %s of %s tokens",
@@ -122,13 +124,13 @@ class LanguageModelStage:
         prompt, _ = self._prompts.prompt([0], None)
         vocab_size = self._context.manifest.language.vocab_size
         options = GenerationOptions(max_tokens=2, vocab_size=vocab_size)
-        job = GenerationJob(prompt, {}, options, self._tokenizer, Collector())
+        job = GenerationJob(prompt, {}, options, self._vocabulary, Collector())
         run_to_the_end(Engine(runner, self._context.settings), [job])
 
     def _generate(self, inputs: Inputs, reply: Reply) -> None:
         language, arrived_at = self._context.manifest.language, inputs.arrived_at
-        if "messages" in inputs:
-            inputs = self._chat.as_prompt(inputs)
+        is_chat = "messages" in inputs
+        inputs = self._chat.as_prompt(inputs, add_generation_prompt=True)
         cache_salt = read_cache_salt(inputs)
         item, options = read_generation(inputs, self._prompts, language)
         rows = item.picture.rows if item.picture else None
@@ -142,10 +144,16 @@ class LanguageModelStage:
                 item, options = read_generation(inputs, self._prompts, language, [page])
         prompt, image_embeds = self._prompts.prompt(item.ids, rows)
         prompt = replace(prompt, cache_salt=cache_salt)
+        # An answer in a chat is a text of its own.
+        if not is_chat and self._vocabulary.has_text(prompt.text):
+            options = replace(options, text=replace(options.text, continues=True))
+        texts = None
+        if options.prompt_logprobs and "text_input" in inputs:
+            texts = item.token_texts(*inputs.texts("text_input", "max_items"))
         note = partial(self._tally.add, num_prompt=prompt.num_input_tokens, arrived_at=arrived_at)
-        outbox = TextOutbox(reply, self._sender, prompt, options, self._tokenizer, note)
+        outbox = TextOutbox(reply, self._sender, prompt, texts, options, self._vocabulary, note)
         job = BeamJob if options.num_beams > 1 and options.max_tokens else GenerationJob
-        self._engine_thread.submit(job(prompt, image_embeds, options, self._tokenizer, outbox))
+        self._engine_thread.submit(job(prompt, image_embeds, options, self._vocabulary, outbox))
 
     def _read_hidden_states(self, inputs: Inputs, reply: Reply) -> None:
         """The door has checked all this, but any caller can set these inputs."""

@@ -34,6 +34,7 @@ def read_matching(
     inputs: Inputs, manifest: Manifest, reader: EncodeReader, reply: Reply
 ) -> MatchingRequest:
     task, prompts = read_task(inputs, manifest), reader.prompts
+    inputs = reader.chat.as_prompt(inputs, add_generation_prompt=False)
     inputs.refuse(_FOREIGN, f"{manifest.name} matches images with texts, and has no use for it")
     if pictures := prompts.pictures(inputs):
         inputs.refuse(TEXT_INPUTS, "an item is an image or a text; score takes texts in text_pair")

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 from tokenizers import Tokenizer
 
-from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.arrays import Floats, Ints, Tensors
 from triptych_backend.engine.job import image_digest
 from triptych_backend.engine.prompt import ImageSpan, Prompt
 from triptych_backend.media.images import check_size
@@ -21,6 +21,7 @@ from triptych_backend.stages.context import Context
 from triptych_backend.stages.inputs import Inputs, item_name, strings
 from triptych_backend.stages.items import NO_SPAN, Item, Picture
 from triptych_backend.stages.page_prompts import image_place, with_page
+from triptych_backend.stages.pairs import PairFormat
 from triptych_contract.errors import InvalidRequest, TriptychError, quote
 from triptych_contract.settings import LEAST_CACHE_TOKENS
 
@@ -53,6 +54,7 @@ class Prompts:
         probe = tokenizer.encode("a")
         own = [at for at, owner in enumerate(probe.sequence_ids) if owner == 0] or [len(probe.ids)]
         self._frame: tuple[list[int], list[int]] = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+        self._pairs = PairFormat(tokenizer)
         context_tokens = context.manifest.language.context_tokens
         if context.manifest.generates and (wanted := context.settings.context_tokens):
             if wanted > context_tokens:
@@ -106,7 +108,8 @@ class Prompts:
         pictures = measured or self.pictures(inputs)
         given = inputs.one_of(*TEXT_INPUTS)
         texts = inputs.texts("text_input", "max_items")
-        count = 1 if given == "input_ids" else len(texts)
+        id_lists = _id_lists(inputs)
+        count = len(id_lists) or len(texts)
         if pictures and count and count != len(pictures):
             raise InvalidRequest(
                 f"there are {len(pictures)} images and {count} texts; they are paired one to one"
@@ -117,25 +120,31 @@ class Prompts:
         if seconds is not None:
             inputs.refuse(["input_ids"], "a pair is put together from texts")
             self.check_pairing(inputs, len(seconds))
-        for index in range(len(seconds) if seconds else count):
-            first = index % count
-            name = item_name("text_input" if texts else "image", first, count)
-            parts = [texts[first]] if texts else []
-            if seconds:
-                name += f" with {item_name('text_pair', index, len(seconds))}"
-                parts.append(seconds[index])
-            if given == "input_ids":
-                ids = self.checked_ids(given, inputs.tensors[given])
-                if (
-                    pictures and not self._manifest.tiling
-                ):  # They may come from transformers' processor.
-                    ids = list(dropwhile(lambda token: token == self._placeholder_id, ids))
-                item = self._from_ids(ids)
+        may_cut = "truncate" in inputs
+        for index in range(count):
+            name = item_name(inputs.text_name or given or "image", index, count)
+            text, picture = texts[index] if texts else "", pictures[index] if pictures else None
+            if not may_cut:
+                self._refuse_hopeless(name, text)
+            if id_lists:
+                yield self._finish(
+                    self._from_ids(inputs, name, id_lists[index], picture), picture, keep, side
+                )
+            elif not seconds:
+                yield self._finish(self._tokenize(name, prefix, text), picture, keep, side)
             else:
-                if "truncate" not in inputs:
-                    self._refuse_hopeless(name, parts)
-                item = self._tokenize(name, prefix, *parts)
-            yield self._finish(item, pictures[first] if pictures else None, keep, side)
+                first = self._tokenize(name, prefix, text, add_special_tokens=False)
+                for at in range(len(seconds)) if count == 1 else [index]:
+                    second_name = item_name("text_pair", at, len(seconds))
+                    if not may_cut:
+                        self._refuse_hopeless(second_name, seconds[at])
+                    second = self._tokenize(second_name, "", seconds[at], add_special_tokens=False)
+                    kept = first
+                    if may_cut:
+                        # A long query is not copied whole for each document. It stays the longer.
+                        enough = 1 + max(self.max_rows, keep or 0, len(second.ids))
+                        kept = first.cut(len(first.ids) - enough, side)
+                    yield self._finish(self._pairs.join(kept, second), picture, keep, side)
 
     def texts(
         self, name: str, texts: Sequence[str], keep: int | None, side: str, prefix: str
@@ -186,40 +195,60 @@ class Prompts:
         checked: list[int] = array.tolist()
         return checked
 
-    def _refuse_hopeless(self, name: str, texts: Sequence[str]) -> None:
-        """From their first part alone, since tokenising a megabyte takes a second."""
+    def _refuse_hopeless(self, name: str, text: str) -> None:
+        """From its first part alone, since tokenising a megabyte takes a second."""
         enough = _CHARS_PER_ROW * self.max_rows
-        for text in texts:
-            if len(text) > 4 * enough:
-                (start,) = self._tokenizer.encode_batch_fast([text[:enough]])
-                if len(start) > 2 * self.max_rows:
-                    raise InvalidRequest(
-                        f"{name} makes over {2 * self.max_rows} tokens, which exceeds "
-                        f"{self.limit_text}; shorten it, or set truncate to -1"
-                    )
+        if len(text) > 4 * enough:
+            (start,) = self._tokenizer.encode_batch_fast([text[:enough]])
+            if len(start) > 2 * self.max_rows:
+                raise InvalidRequest(
+                    f"{name} makes over {2 * self.max_rows} tokens, which exceeds "
+                    f"{self.limit_text}; shorten it, or set truncate to -1"
+                )
 
-    def _from_ids(self, ids: list[int]) -> Item:
+    def _refuse_foreign(self, name: str, ids: Ints) -> None:
+        """Ids from another tokenizer would give a vector that looks right and means nothing."""
+        before, after = self._frame
+        vocab_size = self._manifest.language.vocab_size
+        if ids[: len(before)].tolist() != before or ids[len(ids) - len(after) :].tolist() != after:
+            form = ", ".join(map(str, [*before, "...", *after]))
+            sign = f"lacks the special tokens of [{form}]"
+        elif ids.max(initial=0) >= vocab_size:
+            sign = f"has the id {ids.max()}; the vocabulary is 0 to {vocab_size - 1}"
+        else:
+            return
+        raise InvalidRequest(
+            f"{name} {sign}, so it is not from the tokenizer of {self._manifest.name}; send the "
+            "text instead (LangChain's OpenAIEmbeddings needs check_embedding_ctx_length=False)"
+        )
+
+    def _from_ids(self, inputs: Inputs, name: str, given: Ints, picture: Picture | None) -> Item:
         """Special tokens at the ends are kept as a tokenizer would keep them."""
+        if inputs.flag("require_special_tokens") and not inputs.text_name:
+            self._refuse_foreign(name, given)
+        ids = self.checked_ids(name, given)
+        if picture and not self._manifest.tiling:  # They may come from transformers' processor.
+            ids = list(dropwhile(lambda token: token == self._placeholder_id, ids))
         before, after = self._frame
         first = len(before) if ids[: len(before)] == before else 0
         last = len(ids) - (len(after) if ids[first:][-len(after) :] == after else 0)
-        return Item("input_ids", ids, (range(first, last),))
+        return Item(name, ids, (range(first, last),))
 
-    def _tokenize(self, name: str, prefix: str, text: str = "", *second: str) -> Item:
+    def _tokenize(self, name: str, prefix: str, text: str, add_special_tokens: bool = True) -> Item:
         # The batch form releases the interpreter lock, which the engine's thread needs.
         (encoding,) = self._tokenizer.encode_batch(
-            [(prefix + text, *second) if second else prefix + text]
+            [prefix + text], add_special_tokens=add_special_tokens
         )
         ids, owners, spans = encoding.ids, encoding.sequence_ids, encoding.offsets
         if max(ids, default=0) >= self._manifest.language.vocab_size:
             self.checked_ids(name, ids)
-        texts = []
-        for owner in range(1 + len(second)):
-            start = owners.index(owner) if owner in owners else len(ids) - len(self._frame[1])
-            texts.append(range(start, start + owners.count(owner)))
+        own = range(len(ids))
+        if add_special_tokens:
+            start = owners.index(0) if 0 in owners else len(ids) - len(self._frame[1])
+            own = range(start, start + owners.count(0))
         if skip := len(prefix):
             spans = [(max(0, start - skip), max(0, end - skip)) for start, end in spans]
-        return Item(name, ids, tuple(texts), spans, encoding.type_ids)
+        return Item(name, ids, (own,), spans, encoding.type_ids)
 
     def _finish(self, item: Item, picture: Picture | None, keep: int | None, side: str) -> Item:
         # An encoder has an answer for its special tokens alone, as it has in transformers.
@@ -252,7 +281,23 @@ class Prompts:
             return replace(item, picture=picture, texts=(first[first.start == 0 :], *others))
         texts = tuple(range(text.start + 1, text.stop + 1) for text in item.texts)
         spans = None if item.spans is None else [NO_SPAN, *item.spans]
-        return Item(item.name, [bos_id, *item.ids], texts, spans, picture=picture)
+        return replace(
+            item, ids=[bos_id, *item.ids], texts=texts, spans=spans, segments=None, picture=picture
+        )
+
+
+def _id_lists(inputs: Inputs) -> list[Ints]:
+    """`input_ids` is one item, or with `input_lengths` several, joined end to end."""
+    if "input_lengths" not in inputs:
+        return [inputs.tensors["input_ids"]] if "input_ids" in inputs else []
+    inputs.require("input_ids")
+    ids, lengths = inputs.tensors["input_ids"], inputs.tensors["input_lengths"].astype(np.int64)
+    most = inputs.settings.max_items
+    if not 1 <= len(lengths) <= most:
+        raise InvalidRequest(f"input_ids has {len(lengths)} items; max_items is {most}")
+    if lengths.min() < 0 or lengths.sum() != len(ids):
+        raise InvalidRequest("input_lengths must add up to the length of input_ids")
+    return np.split(ids, lengths.cumsum()[:-1])
 
 
 def read_truncate(inputs: Inputs) -> tuple[int | None, bool]:

@@ -1,41 +1,45 @@
 """The language model's results as output tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from copy import copy
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.engine.continuation import GenerationOptions, Piece
 from triptych_backend.engine.prompt import Prompt
-from triptych_backend.engine.sampling import TokenScore
 from triptych_backend.engine.text import Detokenizer
+from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.stages.context import Reply
 from triptych_backend.stages.inputs import strings
+from triptych_backend.stages.logprobs import SampleLogprobs, prompt_logprobs
 from triptych_backend.stages.sender import Outbox, Sender
 
 
 class TextOutbox(Outbox[Piece]):
-    """A response has the pieces of one sample that have piled up."""
+    """A response has the pieces of one sample that have piled up.
+
+    `prompt_texts` is what each of the prompt's tokens was made from, where that is known.
+    """
 
     def __init__(
         self,
         reply: Reply,
         sender: Sender,
         prompt: Prompt,
+        prompt_texts: Sequence[str] | None,
         options: GenerationOptions,
-        tokenizer: Tokenizer,
-        on_piece: Callable[[Piece], None] = lambda _: None,
+        vocabulary: Vocabulary,
+        on_piece: Callable[[Piece], None],
     ) -> None:
         super().__init__(reply, sender)
         self._on_piece = on_piece
         self._prompt = prompt
+        self._prompt_texts = prompt_texts
         self._options = options
-        self._tokenizer = tokenizer
-        self._fresh_detokenizer = Detokenizer(tokenizer, prompt.text)
+        self._vocabulary = vocabulary
         # Of the samples that have sent something.
         self._detokenizers: dict[int, Detokenizer] = {}
+        self._logprobs: dict[int, SampleLogprobs] = {}
         self._prompt_outputs: Tensors | None = None
         self._num_unfinished = self.num_streams = options.num_samples
 
@@ -54,13 +58,15 @@ class TextOutbox(Outbox[Piece]):
             yield self._outputs(piece), not self._num_unfinished
 
     def _outputs(self, piece: Piece) -> Tensors:
+        options = self._options
         is_first = piece.index not in self._detokenizers
         if is_first:
-            self._detokenizers[piece.index] = copy(self._fresh_detokenizer)
-        if not self._options.stop_words:
+            self._detokenizers[piece.index] = Detokenizer(self._vocabulary, options.text)
+            if options.logprobs:
+                self._logprobs[piece.index] = SampleLogprobs(self._vocabulary, options)
+        if not options.text.stop_words:
             detokenizer = self._detokenizers[piece.index]
-            ids = piece.token_ids[:-1] if piece.finish_reason == "stop" else piece.token_ids
-            piece.text = detokenizer.add(*ids)
+            piece.text = detokenizer.add(*filter(options.writes, piece.token_ids))
             if piece.finish_reason:
                 piece.text += detokenizer.flush()
         outputs: Tensors = {
@@ -73,37 +79,21 @@ class TextOutbox(Outbox[Piece]):
         # Every tensor costs time to send, so the pieces in between go without.
         if is_first or piece.finish_reason:
             outputs["num_cached_tokens"] = np.array([piece.num_cached_tokens], np.int32)
-        if self._options.num_samples > 1:
+        if options.num_samples > 1:
             outputs["index"] = np.array([piece.index], np.int32)
-        if self._options.logprobs:
-            outputs |= self._scores("", piece.token_ids, piece.scores)
-        if self._options.prompt_logprobs and is_first:
+        if options.logprobs:
+            outputs |= self._logprobs[piece.index].outputs(piece)
+        if options.prompt_logprobs and is_first:
             if self._prompt_outputs is None:  # They are the same for every sample.
-                ids = self._prompt.text
-                self._prompt_outputs = {
-                    "prompt_text": strings([self._tokenizer.decode(ids)]),
-                    "prompt_token_ids": np.array(ids, np.int32),
-                    **self._scores("prompt_", ids, piece.prompt_scores),
-                }
+                self._prompt_outputs = prompt_logprobs(
+                    self._prompt.text,
+                    self._prompt_texts,
+                    piece.prompt_scores,
+                    options.top_logprobs,
+                    self._vocabulary,
+                )
             outputs |= self._prompt_outputs
         return outputs
-
-    def _scores(self, prefix: str, ids: Sequence[int], scores: Sequence[TokenScore]) -> Tensors:
-        outputs: Tensors = {
-            "token_logprobs": np.array([one.logprob for one in scores], np.float32),
-            "token_texts": strings(self._texts(ids)),
-        }
-        if self._options.top_logprobs:
-            shape = (len(scores), self._options.top_logprobs)
-            top = [token for one in scores for token in one.top_ids]
-            logprobs = np.array([one.top_logprobs for one in scores], np.float32)
-            outputs["top_token_ids"] = np.array(top, np.int32).reshape(shape)
-            outputs["top_token_logprobs"] = logprobs.reshape(shape)
-            outputs["top_token_texts"] = strings(self._texts(top)).reshape(shape)
-        return {prefix + name: tensor for name, tensor in outputs.items()}
-
-    def _texts(self, ids: Sequence[int]) -> list[str]:
-        return self._tokenizer.decode_batch([[one] for one in ids], skip_special_tokens=False)
 
 
 class HiddenStateOutbox(Outbox[list[Floats]]):
