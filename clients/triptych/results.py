@@ -125,12 +125,14 @@ class ModelInfo:
     """One export on a server. Beside those of `NAME_encode`, `tasks` may have generate and ocr.
 
     `export_id` changes whenever the answers may. `width` is that of an embedding, if it gives any.
+    `ranks` says that it was trained to score, and so needs no `score_method`.
     `sampling_defaults` has the sampling options that the checkpoint recommends.
     """
 
     name: str
     tasks: list[str]
     reads_images: bool
+    ranks: bool
     source: str
     revision: str | None
     precision: str

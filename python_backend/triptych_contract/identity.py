@@ -8,7 +8,7 @@ from triptych_contract import layout
 from triptych_contract.digests import digest_of, digest_of_files
 from triptych_contract.manifest import Manifest, manifest_path
 from triptych_contract.settings import Settings
-from triptych_contract.tasks import every_task, tasks_of
+from triptych_contract.tasks import every_task, ranks, tasks_of
 
 # A request parameter. A model refuses a request that names another export than its own.
 EXPORT_ID = "export_id"
@@ -53,6 +53,7 @@ def describe(manifest: Manifest, settings: Settings, export_id: str) -> dict[str
         "name": manifest.name,
         "tasks": every_task(manifest),
         "reads_images": manifest.vision is not None,
+        "ranks": ranks(manifest),
         "source": PurePath(source.location).name if source.kind == "folder" else source.location,
         "revision": source.revision,
         "precision": _precision(manifest),

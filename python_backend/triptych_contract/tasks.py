@@ -28,10 +28,18 @@ def can_cross(manifest: Manifest) -> bool:
 def compares(manifest: Manifest) -> bool:
     """Whether its vectors were trained so that their similarity means something."""
     pooler = manifest.pooler
+    if manifest.matching:
+        return True
     if pooler.compares is not None:
         return pooler.compares
     # An older export does not say. Of the language models, only an embedder has these.
     return not manifest.generates or bool(pooler.prompts or pooler.projector)
+
+
+def ranks(manifest: Manifest) -> bool:
+    """Whether it scores a request that names no `score_method`."""
+    head = manifest.pooler.head
+    return can_cross(manifest) if head and head.task == "classify" else compares(manifest)
 
 
 def every_task(manifest: Manifest) -> list[str]:

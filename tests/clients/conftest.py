@@ -20,9 +20,9 @@ LABELS = ["plain", "<img src=x onerror=alert(1)>", "third"]
 
 @pytest.fixture(scope="session")
 def chatty(tmp_path_factory):
-    """Its context is long enough for an answer to be cancelled."""
+    """Its context is long enough for an answer to be cancelled, and it claims to be an embedder."""
     folder = tmp_path_factory.mktemp("chat") / "chatty"
-    deepseek.save_llama(folder, max_position_embeddings=8192)
+    deepseek.save_llama(folder, max_position_embeddings=8192, is_matryoshka=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
@@ -47,7 +47,7 @@ def spelling(chatty):
 def server(words_repository, eyes_repository, tiny_gpt2, chatty, spelling):
     names = {"id2label": dict(enumerate(LABELS))}
     classes = tiny.save_gpt2_classifier(chatty.with_name("classes"), tiny_gpt2, SEQUENCE, **names)
-    options = ExportOptions(precision="fp32", skip_verify=True, matryoshka=True)
+    options = ExportOptions(precision="fp32", skip_verify=True)
     for source in (chatty, spelling, classes):
         export(str(source), chatty.with_name("models"), options)
     with served(words_repository, eyes_repository, chatty.with_name("models")) as running:

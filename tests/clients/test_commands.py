@@ -48,7 +48,7 @@ def test_a_bad_row_is_reported_by_its_line_and_is_nan_in_an_array(call, server, 
         done = call(*command, "--model=classes", *table, "--out", tmp_path / "out.npy")
         found = np.load(tmp_path / "out.npy")
         assert done.exit_code == 1
-        assert "in.csv, line 5: text_" in done.stderr
+        assert "in.csv, line 5: the " in done.stderr
         assert_allclose(found[GOOD], expected, atol=1e-5)
         assert np.isnan(found[2]).all()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.npy"]
@@ -78,10 +78,10 @@ def test_a_folder_of_images_and_a_pipe(call, server, tmp_path):
     asked = call(
         "generate", "--model=eyes", "what", "--max-tokens=3", "--json", "--input", tmp_path
     )
-    scored = call("score", "--model=eyes", "red", "--input", tmp_path)
+    scored = call("score", "--model=eyes", "--method=cosine", "red", "--input", tmp_path)
     piped = run_cli(
         "score",
-        "--model=words",
+        "--model=chatty",
         f"--url={server.url}",
         "--format=csv",
         input="query,document\na,b\n",
@@ -96,9 +96,9 @@ def test_a_folder_of_images_and_a_pipe(call, server, tmp_path):
         expected[1],
     ]
     assert "b.png: image is not a readable" in asked.stderr
-    scores = server.client.score("eyes", None, ["red"] * 2, image=paths)
+    scores = server.client.score("eyes", None, ["red"] * 2, image=paths, score_method="cosine")
     assert_allclose(list(map(float, scored.stdout.split())), scores, atol=1e-4)
-    assert_allclose(float(piped.stdout), server.client.score("words", "a", "b"), atol=1e-4)
+    assert_allclose(float(piped.stdout), server.client.score("chatty", "a", "b"), atol=1e-4)
 
 
 def test_a_wrong_option_is_one_error_and_leaves_the_old_output(call, table, tmp_path):
@@ -157,8 +157,8 @@ def test_tables_of_pairs_and_of_file_names(call, server, tmp_path):
     (path := tmp_path / "in.csv").write_text(
         "file_name,query,text\nreport.pdf,q,a\nreport.pdf,r,\n"
     )
-    done = call("score", "--model=words", "--input", path)
-    assert_allclose(float(done.stdout), server.client.score("words", "q", "a"), atol=1e-4)
+    done = call("score", "--model=chatty", "--input", path)
+    assert_allclose(float(done.stdout), server.client.score("chatty", "q", "a"), atol=1e-4)
     assert "line 3: the row has no second text" in done.stderr
 
 

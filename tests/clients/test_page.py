@@ -60,10 +60,15 @@ def test_text_classes_and_scores_are_shown_as_text(page, server):
     page.fill("#prompt", "hello")
     assert run(page) == server.client.generate("words", "hello").text
 
+    assert "Rank documents" not in page.locator("#task option").all_text_contents()
+
+    page.select_option("#model", "chatty")
     page.select_option("#task", "rank")
     page.fill("#documents", "<b>one</b>\ntwo")
     run(page)
-    ranked = [one.document for one in server.client.rerank("words", "hello", ["<b>one</b>", "two"])]
+    ranked = [
+        one.document for one in server.client.rerank("chatty", "hello", ["<b>one</b>", "two"])
+    ]
     assert page.locator(".bar span:first-child").all_text_contents() == ranked
 
     page.select_option("#model", "classes")

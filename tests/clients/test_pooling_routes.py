@@ -49,10 +49,10 @@ def test_classify_and_pooling(api, server):
     "keys", [("queries", "documents"), ("text_1", "text_2"), ("data_1", "data_2")]
 )
 def test_score_and_rerank(api, server, keys):
-    expected = server.client.score("words", "q", TEXTS)
-    scored = api.post("/v1/score", json={"model": "words", keys[0]: "q", keys[1]: TEXTS}).json()
+    expected = server.client.score("chatty", "q", TEXTS)
+    scored = api.post("/v1/score", json={"model": "chatty", keys[0]: "q", keys[1]: TEXTS}).json()
     ranked = api.post(
-        "/rerank", json={"model": "words", "query": "q", "documents": TEXTS, "top_n": 2}
+        "/rerank", json={"model": "chatty", "query": "q", "documents": TEXTS, "top_n": 2}
     ).json()
     assert_allclose([one["score"] for one in scored["data"]], expected, atol=1e-5)
     best = [(n, {"text": TEXTS[n]}) for n in np.argsort(-expected)[:2]]
@@ -62,7 +62,7 @@ def test_score_and_rerank(api, server, keys):
 @pytest.mark.parametrize("documents", ["a b", [{"text": "a b"}]])
 def test_rerank_takes_one_text_or_objects_with_a_text(api, documents):
     def results(given):
-        body = {"model": "words", "query": "q", "documents": given}
+        body = {"model": "chatty", "query": "q", "documents": given}
         return api.post("/rerank", json=body).json()["results"]
 
     (found,), (expected,) = results(documents), results(["a b"])
@@ -79,7 +79,11 @@ def test_rerank_takes_one_text_or_objects_with_a_text(api, documents):
         ("/v1/embeddings", {}, "one of input and messages"),
         ("/v1/embeddings", {"input": "a", "model": None}, "model must be one of"),
         ("/classify", {"input": "a"}, "cannot do the task 'classify'"),
-        ("/score", {"queries": TEXTS, "documents": ["a"]}, "1 texts for 3 items"),
+        (
+            "/score",
+            {"model": "chatty", "queries": TEXTS, "documents": ["a"]},
+            "1 texts for 3 items",
+        ),
         ("/rerank", {"query": "a", "documents": []}, "documents has 0 items"),
     ],
 )

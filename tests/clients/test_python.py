@@ -73,13 +73,14 @@ def test_every_client_gets_the_same_answers(kind, url, server):
         rows = client.encode("eyes", image=RED, task="image_embeds").output
         assert client.generate("eyes", image_embeds=rows) == usual.generate("eyes", image=RED)
         assert client.classify("classes", "a") == usual.classify("classes", "a")
-        assert client.rerank("words", "q", ["a"]) == usual.rerank("words", "q", ["a"])
+        assert client.rerank("chatty", "q", ["a"]) == usual.rerank("chatty", "q", ["a"])
         assert [
             (one.name, one.reads_images, "classify" in one.tasks) for one in client.models()
         ] == [
             ("chatty", False, False),
             ("classes", False, True),
             ("eyes", True, False),
+            ("spelling", False, False),
             ("words", False, False),
         ]
         assert client.is_ready()
@@ -113,7 +114,8 @@ def test_a_long_list_goes_in_parts_and_comes_back_in_order(server):
     )
     with Client(server.url, batch_size=2) as client:
         for first in ({"queries": "q"}, {"queries": texts[:5]}, {"queries": None, "image": RED}):
-            arguments = {"model": "eyes", "documents": texts[5:10], **first}
+            arguments = {"model": "eyes", "documents": texts[5:10], "score_method": "cosine"}
+            arguments |= first
             assert_allclose(client.score(**arguments), server.client.score(**arguments), atol=1e-5)
         found = client.encode("words", iter(texts[8:13]), task="token_embed")
         assert (found.row_counts, len(found.offsets)) == ([6, 6, 7, 7, 7], 33)

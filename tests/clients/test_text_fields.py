@@ -178,12 +178,12 @@ def test_a_field_that_would_change_the_answer_is_refused_by_name(post):
 
 
 def test_the_checkpoints_sampling_defaults_hold_where_the_request_is_silent(complete, server):
-    def greedy(penalty):
-        return server.client.generate(
-            "spelling", "a", repetition_penalty=penalty, max_tokens=40
-        ).text
+    letters = {"allowed_token_ids": list(range(3 + ord("A"), 3 + ord("Z"))), "max_tokens": 40}
 
-    options = {"prompt": "a", "max_tokens": 40, "seed": 3}
+    def greedy(penalty):
+        return server.client.generate("spelling", "a", repetition_penalty=penalty, **letters).text
+
+    options = {"prompt": "a", "seed": 3, **letters}
     assert complete("spelling", **options)["text"] == greedy(1.5) != greedy(1.0)
     assert complete("spelling", **options, repetition_penalty=1)["text"] == greedy(1.0)
     assert complete("spelling", **options, top_k=0)["text"] != greedy(1.5)

@@ -14,10 +14,12 @@ from support.encoders import SEQUENCE
 from support.serving import run_cli
 from triptych import TriptychError
 from triptych_contract.manifest import read_manifest
-from triptych_export import parts, samples
+from triptych_export import language_models, parts, samples
+from triptych_export.checkpoint import open_checkpoint
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate import compare
 from triptych_export.gate.checks import token_windows
+from triptych_export.gate.prompts import prompt_ids
 from triptych_export.gate.verify import verify
 from triptych_export.graphs import cpu
 from triptych_export.graphs.description import GraphSpec, Precision
@@ -46,7 +48,11 @@ def verdicts(repository, **options):
 @pytest.mark.parametrize(
     ("graph", "weight", "spoilt"),
     [
-        ("eyes/1/language_model.onnx", "blocks.1.down.bias", lambda n: "image rows" not in n),
+        (
+            "eyes/1/language_model.onnx",
+            "blocks.1.down.bias",
+            lambda n: "image rows" not in n and "prompt ids" not in n,
+        ),
         ("eyes_vision_encoder/1/vision_tower.onnx", "norm.weight", lambda n: "image" in n),
         (
             "eyes_vision_encoder/1/qformer.onnx",
@@ -188,7 +194,7 @@ def test_mixed_rows_pass_the_gate_and_are_really_rounded(tmp_path, monkeypatch):
     source = tiny.save_gpt2(tmp_path / "lm", spread=0.05)
     manifest = export(str(source), tmp_path / "m", ExportOptions(random_weights=True))
     assert manifest.precisions["language_model"].endswith("by mixed rows in blocks, head")
-    assert [1e-3 < one.value < one.limit for one in manifest.fidelity] == [True] * 4
+    assert [1e-3 < one.value < one.limit for one in manifest.fidelity[1:]] == [True] * 4
 
 
 @pytest.mark.parametrize(
@@ -207,3 +213,24 @@ def test_auto_keeps_a_classifiers_int8_only_with_room(
     options = ExportOptions(precision=asked)
     manifest = export(str(tmp_path / "classes"), tmp_path / "models", options)
     assert manifest.precisions["language_model"].startswith(kept)
+
+
+def test_a_lost_chat_template_or_another_tokenizer_fails_the_gate(tiny_gpt2, tmp_path, monkeypatch):
+    source = tiny.variant(tiny_gpt2, tmp_path / "chat")
+    (source / "chat_template.jinja").write_text(
+        "{% for m in messages %}<{{ m.content }}>{% endfor %}"
+    )
+    manifest = export(str(source), tmp_path / "models", ExportOptions(None, "torch", "fp32"))
+    checkpoint, folder = open_checkpoint(str(source)), tmp_path / "models/chat/1"
+
+    def share():
+        return prompt_ids(checkpoint, tmp_path / "models", manifest, False).value
+
+    assert share() == manifest.fidelity[0].value == 1
+    (folder / "chat.json").unlink()
+    without_template = share()
+    tiny.edit_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
+    assert share() < without_template < 1
+    monkeypatch.setattr(language_models, "chat_format", lambda _: None)
+    with pytest.raises(TriptychError, match="would not read prompts as the checkpoint's own"):
+        export(str(source), tmp_path / "models", ExportOptions(None, "torch", "fp32"))

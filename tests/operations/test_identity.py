@@ -81,6 +81,7 @@ def test_clients_read_what_an_export_is(after):
         "width": WIDE,
         "context_tokens": 100,
         "export_id": after.manifest.export_id,
+        "ranks": False,
         "sampling_defaults": {
             "temperature": 0.6,
             "top_k": 20,

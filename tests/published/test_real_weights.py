@@ -35,3 +35,18 @@ def test_greedy_and_beam_text_equal_transformers(tmp_path, source):
         found = together(ask, cases)
     reference = Published(source)
     assert found == [reference.generate(text, None, 24, num_beams=beams) for text, beams in cases]
+
+
+@pytest.mark.models
+def test_t5s_tokens_keep_their_spaces_and_its_sentinels_stop_it(tmp_path):
+    export("google-t5/t5-small", tmp_path, ExportOptions("t5", precision="fp32"))
+    with served(tmp_path) as server:
+        translate = "translate English to German: The house is small."
+        answer = server.client.generate("t5", translate, top_logprobs=3)
+        infill = "The <extra_id_0> walks in <extra_id_1> park"
+        filled = server.client.generate("t5", infill, stop_words=["<extra_id_1>"])
+
+    assert answer.token_texts == ["Das", " Haus", " ist", " klein", ".", ""]
+    assert answer.text == "Das Haus ist klein."
+    assert answer.top_token_texts[1][0] == " Haus"
+    assert (filled.text, filled.finish_reason) == ("park offers", "stop")

@@ -37,7 +37,7 @@ _GOOD = [
     lambda client, n: client.generate("words", TEXTS[n], max_tokens=4, num_beams=2).token_ids,
     lambda client, n: client.embed("words", TEXTS[: n + 1]),
     lambda client, n: client.embed("eyes", TEXTS[n], image=PICTURES[n]),
-    lambda client, n: client.score("eyes", TEXTS[n], TEXTS[:2]),
+    lambda client, n: client.score("eyes", TEXTS[n], TEXTS[:2], score_method="cosine"),
 ]
 
 

@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from triptych_backend.stages.context import Context
 from triptych_backend.stages.encode_options import read_task
 from triptych_backend.stages.encode_request import EncodeReader
 from triptych_backend.stages.generate_request import read_generation
-from triptych_backend.stages.inputs import Inputs
+from triptych_backend.stages.inputs import Inputs, strings
+from triptych_backend.stages.prompts import Prompts
 from triptych_contract import tensors
 from triptych_contract.manifest import read_manifest
 from triptych_contract.settings import Settings
@@ -78,3 +80,16 @@ def test_the_items_that_are_accepted_fit_the_context(context, inputs):
         return
     lengths = [item.num_rows for side in request.sides for item in side.items]
     assert 1 <= min(lengths) <= max(lengths) <= context.manifest.language.context_tokens
+
+
+def test_a_query_is_tokenised_once_for_all_its_documents(eyes_repository):
+    found = Context(eyes_repository, read_manifest(eyes_repository, "eyes"), Settings(), None)
+    tokenizer = Mock(wraps=found.load_tokenizer())
+    query, documents = "query " * 2000, [f"document {n}" for n in range(40)]
+    request = {"text_input": strings([query]), "truncate": np.array([20], np.int32)}
+
+    items = Prompts(found, tokenizer).items(Inputs(request, Settings()), 20, "right", "", documents)
+
+    assert [len(item.ids) for item in items] == [20] * 40
+    tokenised = [call.args[0] for call in tokenizer.encode_batch.call_args_list]
+    assert tokenised == [[text] for text in (query, *documents)]
