@@ -15,6 +15,7 @@ from triptych.api import schemas
 # A part takes a few milliseconds to write, and the interpreter's lock is held meanwhile.
 _PART_VALUES = 2**16
 _PART_BYTES = 2**20
+_BYTE_ORDERS = {"native": "=", "little": "<", "big": ">"}
 
 Rows = npt.NDArray[np.float32]
 
@@ -62,7 +63,7 @@ def _as_numbers(rows: Rows) -> Iterator[bytes]:
 
 
 def _as_base64(rows: Rows, body: schemas.Embeddings) -> Iterator[bytes]:
-    dtype = np.dtype(body.embed_dtype).newbyteorder(body.endianness)
+    dtype = _BYTE_ORDERS[body.endianness] + np.dtype(body.embed_dtype).char
     values, step = rows.reshape(-1), 3 * _PART_VALUES  # Whole groups of three need no padding.
     yield b'"'
     for start in range(0, len(values), step):

@@ -146,6 +146,9 @@ def _page_cases(tokenizer: Any, manifest: Manifest) -> Iterator[_Case]:
     assert manifest.vision
     for text in _TEXTS:
         widened = "<image>" * manifest.vision.rows_per_image + text
-        ids = [manifest.language.bos_id, *tokenizer.encode(widened, add_special_tokens=False)]
+        ids: list[Any] = [
+            manifest.language.bos_id,
+            *tokenizer.encode(widened, add_special_tokens=False),
+        ]
         request = {"image": strings([b"not decoded"]), "text_input": strings([f"<image>{text}"])}
         yield _Case(f"a page with {quote(text)}", request, ids)

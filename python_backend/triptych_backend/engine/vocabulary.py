@@ -40,6 +40,7 @@ class Vocabulary:
         self.special_tokens: dict[int, str] = {
             token_id: token.content for token_id, token in added.items() if token.special
         }
+        self._special_ids = {token: token_id for token_id, token in self.special_tokens.items()}
         # Decoders treat a first token differently, so this letter stands in for earlier text.
         letter = tokenizer.token_to_id("a")
         self.earlier_text: list[int] = [] if letter is None else [letter]
@@ -68,12 +69,11 @@ class Vocabulary:
         """The special tokens that this text spells out, by their spelling."""
         if not self.special_tokens:
             return {}
-        spelt = self._special_pattern.findall(text)
-        return {token: self._tokenizer.token_to_id(token) for token in spelt}
+        return {token: self._special_ids[token] for token in self._special_pattern.findall(text)}
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self.special_tokens.values(), key=len, reverse=True)
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
         return re.compile("|".join(map(re.escape, longest_first)))
 
     def _read_bytes(self, token_id: int, is_first: bool) -> bytes:
