@@ -147,7 +147,7 @@ def test_real_weights_in_int8_have_every_projection_converted_and_pass(tmp_path,
     graph = onnx.load(tmp_path / "lm/1/language_model.onnx", load_external_data=False).graph
     fp32_bytes = 4 * (layers * 12 * 768**2 + 50257 * 768)
 
-    assert [one.passed for one in manifest.fidelity] == [True] * 7
+    assert [one.passed for one in manifest.fidelity] == [True] * 8
     kinds = Counter(node.op_type for node in graph.node)
     assert kinds["MatMulNBits"] + kinds["MatMulIntegerToFloat"] == 4 * layers + 1
     assert (tmp_path / "lm/1/language_model.onnx.data").stat().st_size < 0.35 * fp32_bytes
@@ -157,7 +157,7 @@ def test_real_weights_in_int8_have_every_projection_converted_and_pass(tmp_path,
 def test_starter_defaults_to_int8_that_passes_the_gate(starter_repository):
     manifest = read_manifest(starter_repository, "starter")
     precisions = manifest.precisions
-    assert [one.passed for one in manifest.fidelity] == [True] * 10
+    assert [one.passed for one in manifest.fidelity] == [True] * 11
     assert precisions["language_model"][:4] == precisions["vision_tower"][:4] == "int8"
 
 

@@ -204,7 +204,7 @@ def test_an_unused_pooler_may_be_missing_and_a_bare_head_attaches(checkpoints, t
     manifest = on_torch(source, tmp_path / "out", head=str(head), pooling="mean")
     rows = np.float32([[1, 3] + [9] * (WIDTH - 2)])
     assert Heads.load(tmp_path / "out", manifest)(rows, Finish(True, False)).tolist() == [[1, 3]]
-    assert (manifest.pooler.head.labels, len(manifest.fidelity)) == (["no", "yes"], 3)
+    assert (manifest.pooler.head.labels, len(manifest.fidelity)) == (["no", "yes"], 4)
 
 
 REMOTE = """
@@ -254,7 +254,7 @@ def test_remote_code_runs_only_when_trusted_and_falls_back_to_torch(checkpoints,
 def test_a_corrupt_weight_fails_every_line(tmp_path):
     source = save_encoder(tmp_path / "three", auto_class=SEQUENCE, num_labels=3)
     manifest = on_torch(source, tmp_path / "out", precision="fp16")
-    assert [one.passed for one in manifest.fidelity] == [True] * 4
+    assert [one.passed for one in manifest.fidelity] == [True] * 5
 
     def spoil(weights):
         weights["bert.encoder.layer.1.output.LayerNorm.weight"] *= -9
@@ -264,7 +264,7 @@ def test_a_corrupt_weight_fails_every_line(tmp_path):
         tiny.variant(stored, tmp_path / "spoilt", weights=spoil) / "model.safetensors", stored
     )
     (manifest,) = verify(tmp_path / "out")
-    assert [one.passed for one in manifest.fidelity] == [False] * 4
+    assert [one.passed for one in manifest.fidelity] == [True] + [False] * 4
 
 
 @pytest.mark.parametrize("name", ["cross", "gpt-cross"])

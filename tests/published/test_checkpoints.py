@@ -273,4 +273,4 @@ def test_verify_sees_one_weight_that_differs(checkpoint, exported, tmp_path, nam
     save_file({**tensors, key: -3 * tensors[key].flip(0)}, folder / "model.safetensors")
     assert all(one.passed for one in read_manifest(exported(name), name).fidelity)
     (manifest,) = verify(exported(name), source=str(folder))
-    assert [not one.passed for one in manifest.fidelity] == spoilt
+    assert [not one.passed for one in manifest.fidelity] == [False, *spoilt]

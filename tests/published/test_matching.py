@@ -37,7 +37,7 @@ def test_scores_equal_transformers_on_padded_text(server, checkpoint, placeholde
     assert score(activation=False) == pytest.approx(match[:, 1] - match[:, 0], abs=1e-3)
     assert score(score_method="cosine") == pytest.approx(similarity, abs=1e-4)
     manifest = export(str(source), tmp_path / "out", ExportOptions(precision="fp32"))
-    assert [one.passed for one in manifest.fidelity] == [True] * 3
+    assert [one.passed for one in manifest.fidelity] == [True] * 4
 
 
 def test_an_image_is_one_vector_by_the_pooling_asked_for(server):

@@ -80,7 +80,7 @@ def test_verify_sees_one_weight_that_differs(checkpoint, exported, tmp_path, key
 
     source = tiny.variant(checkpoint("ocr"), tmp_path / "other", weights=spoil)
     (manifest,) = verify(exported("ocr"), source=str(source))
-    assert [one.passed for one in manifest.fidelity].index(False) == first_spoilt
+    assert [one.passed for one in manifest.fidelity[1:]].index(False) == first_spoilt
 
 
 def test_the_real_index_is_consumed_with_the_published_sizes(

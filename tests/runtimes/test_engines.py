@@ -55,7 +55,7 @@ def test_a_corrupt_weight_fails_every_language_line(
     content[len(content) // 2 :][:20_000] = 0x44
     content.flush()
     (manifest,) = verify(copy, source=str(tiny_bridge))
-    assert [one.passed for one in manifest.fidelity] == [True] * 2 + [False] * 9
+    assert [one.passed for one in manifest.fidelity] == [True] * 3 + [False] * 9
 
 
 def test_the_parsers_own_error_is_reported(tmp_path):
@@ -156,7 +156,7 @@ def test_auto_goes_on_to_torch_when_the_engines_fail_and_says_so(
 @pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.long)])
 def test_starter_builds_at_opt_and_max_and_its_files_pass_the_gate(tmp_path, precision):
     manifest = export("starter", tmp_path, ExportOptions(None, "tensorrt", precision))
-    assert [one.passed for one in manifest.fidelity] == [True] * 11
+    assert [one.passed for one in manifest.fidelity] == [True] * 12
     assert set(manifest.precisions.values()) == {precision}
     for graph, weights in {"language_model": 124e6, "vision_tower": 86e6}.items():
         assert 2 < plan_bytes(tmp_path)[graph] / weights < 2.5
@@ -167,7 +167,7 @@ def test_starter_builds_at_opt_and_max_and_its_files_pass_the_gate(tmp_path, pre
 def test_gpt2_in_int8_has_every_projection_converted_and_passes_the_gate(tmp_path):
     manifest = export("openai-community/gpt2", tmp_path, ExportOptions(None, "tensorrt", "int8"))
     graph = onnx.load(tmp_path / "gpt2/1/language_model.onnx", load_external_data=False).graph
-    assert [one.passed for one in manifest.fidelity] == [True] * 8
+    assert [one.passed for one in manifest.fidelity] == [True] * 9
     assert Counter(node.op_type for node in graph.node)["DequantizeLinear"] == 49
     assert plan_bytes(tmp_path)["language_model"] / 124e6 < 1.5
 

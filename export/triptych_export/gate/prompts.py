@@ -25,6 +25,7 @@ from triptych_contract.manifest import Manifest, Measurement
 from triptych_contract.settings import Settings
 from triptych_export import blip2
 from triptych_export.checkpoint import Checkpoint
+from triptych_export.gate import streamed
 from triptych_export.progress import say
 
 _TEXTS = (
@@ -76,7 +77,10 @@ def prompt_ids(
 
     with _their_own(checkpoint) as place:
         options = {**place, "trust_remote_code": trust_remote_code}
-        cases = list(_cases(checkpoint, manifest, options))
+        try:
+            cases = list(_cases(checkpoint, manifest, options))
+        except Exception as error:  # transformers has no one base class for its failures.
+            raise streamed.cannot_load(checkpoint, error) from error
     # The server refuses an id that the network has no row for.
     cases = [one for one in cases if max(one.ids, default=0) < manifest.language.vocab_size]
     share = sum(map(agrees, cases)) / max(1, len(cases))

@@ -1,7 +1,6 @@
 """An export's pooler: the checkpoint's own, with the command line's changes."""
 
 import math
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -112,7 +111,7 @@ def _was_trained_to_compare(checkpoint: Checkpoint) -> bool:
     config = checkpoint.json("config.json")
     if checkpoint.modules() or config.get("is_matryoshka") or config.get("matryoshka_dimensions"):
         return True
-    return bool(re.search("ColBERT|^DPR.*Encoder", " ".join(config.get("architectures") or ())))
+    return config.get("model_type") == "dpr"
 
 
 def _count(values: dict[str, Any], key: str) -> int | None:
