@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -75,7 +76,9 @@ def test_files_saved_on_windows_give_the_same_export(checkpoints, tmp_path):
     clean = on_torch(source, tmp_path / "out")
     for path in source.rglob("*.json"):
         path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-16"))
-    assert on_torch(source, tmp_path / "out") == clean
+    found = on_torch(source, tmp_path / "out")
+    # Its identity is a digest of the source's bytes.
+    assert replace(found, source=clean.source, export_id=clean.export_id) == clean
 
 
 @pytest.mark.parametrize(
