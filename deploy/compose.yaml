@@ -8,6 +8,7 @@ x-server: &server
     dockerfile: deploy/Dockerfile
   environment:
     - HF_TOKEN
+    # With it, every port that serves models needs the key.
     - TRIPTYCH_API_KEY
   shm_size: 2g
   volumes:
@@ -23,7 +24,13 @@ x-server: &server
 x-replica: &replica
   <<: *server
   profiles: [replicas]
-  command: ["${SOURCE:-starter}", "--drain-delay=3", "--drain-timeout=60"]
+  command:
+    - ${SOURCE:-starter}
+    - --drain-delay=3
+    - --drain-timeout=60
+    # The proxy's health checks use these names.
+    - --allow-host=replica-1
+    - --allow-host=replica-2
   stop_grace_period: 80s
 
 services:
@@ -31,8 +38,8 @@ services:
     <<: *server
     image: triptych
     # Arguments for `triptych serve`.
-    command: ["${SOURCE:-starter}"]
-    # Triton has no login, so the ports are published on loopback alone.
+    command: ["${SOURCE:-starter}", "--allow-host=localhost"]
+    # To publish them beyond loopback, set TRIPTYCH_API_KEY and add the host's name to --allow-host.
     ports:
       - 127.0.0.1:8000:8000
       - 127.0.0.1:8001:8001

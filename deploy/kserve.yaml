@@ -20,6 +20,10 @@ spec:
         env:
           - {name: STORAGE_URI, value: "pvc://triptych-models/models"}
           - {name: PROTOCOL, value: v2}
+          # Where this Secret exists, callers must send its key as a bearer token.
+          - name: TRIPTYCH_API_KEY
+            valueFrom:
+              secretKeyRef: {name: triptych, key: TRIPTYCH_API_KEY, optional: true}
         ports:
           - {containerPort: 8080, protocol: TCP}
         readinessProbe:

@@ -3,7 +3,11 @@
 #   sh curl.sh PICTURE [HOST:HTTP_PORT] [HOST:API_PORT]
 set -eu
 picture=$1 triton=${2:-localhost:8000} api=${3:-localhost:9000}
-post() { curl --silent --show-error --fail-with-body -H 'Content-Type: application/json' "$@"; echo; }
+post() {
+  curl --silent --show-error --fail-with-body -H 'Content-Type: application/json' \
+    -H "Authorization: Bearer ${TRIPTYCH_API_KEY:-none}" "$@"
+  echo
+}
 
 post "$triton/v2/models/starter/generate" -d '{"text_input": "Once upon a time", "max_tokens": 20}'
 post "$triton/v2/models/starter/generate_stream" -d '{"text_input": "Once upon", "max_tokens": 3, "stream": true}'

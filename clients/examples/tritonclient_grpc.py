@@ -3,6 +3,7 @@
 python tritonclient_grpc.py [HOST:GRPC_PORT] [MODEL]
 """
 
+import os
 import queue
 import sys
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import tritonclient.grpc as triton
 
 url, model = [*sys.argv[1:], *["localhost:8001", "starter"][len(sys.argv) - 1 :]]
+key = {"triton-grpc-protocol-api-key": os.environ.get("TRIPTYCH_API_KEY", "none")}
 
 
 def tensor(name: str, datatype: str, values: Any) -> Any:
@@ -20,7 +22,7 @@ def tensor(name: str, datatype: str, values: Any) -> Any:
 with triton.InferenceServerClient(url) as client:
     # Generation answers in pieces, so it needs a stream.
     responses: queue.Queue[Any] = queue.Queue()
-    client.start_stream(lambda result, error: responses.put(error or result))
+    client.start_stream(lambda result, error: responses.put(error or result), headers=key)
     prompt = tensor("text_input", "BYTES", np.array(["Once upon a time"], object))
     limit = tensor("max_tokens", "INT32", np.array([20], np.int32))
     client.async_stream_infer(model, [prompt, limit, tensor("stream", "BOOL", np.array([True]))])
@@ -33,4 +35,5 @@ with triton.InferenceServerClient(url) as client:
     client.stop_stream()
 
     texts = tensor("text_input", "BYTES", np.array(["one", "two"], object))
-    print("\nVectors:", client.infer(f"{model}_encode", [texts]).as_numpy("output").shape)
+    answer = client.infer(f"{model}_encode", [texts], headers=key)
+    print("\nVectors:", answer.as_numpy("output").shape)

@@ -3,7 +3,14 @@
 from triptych.async_client import AsyncClient
 from triptych.client import Client
 from triptych.results import Classification, Encoding, Generation, ModelInfo, Ranked
-from triptych.transport.connection import ExportChanged, TimedOut, Tls, UnknownModel, Unreachable
+from triptych.transport.connection import (
+    ExportChanged,
+    TimedOut,
+    Tls,
+    Unauthorized,
+    UnknownModel,
+    Unreachable,
+)
 from triptych_contract.errors import (
     InternalError,
     InvalidRequest,
@@ -28,6 +35,7 @@ __all__ = [
     "TimedOut",
     "Tls",
     "TriptychError",
+    "Unauthorized",
     "UnknownModel",
     "Unreachable",
 ]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 from triptych.results import Ranked
-from triptych.transport.connection import Connection, Tls, Unreachable
+from triptych.transport.connection import KEY_VARIABLE, Connection, Tls, Unreachable, checked_key
 from triptych.wire import as_list, make_request, to_bytes
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest, Overloaded, TriptychError, quote
@@ -39,16 +39,21 @@ class BaseClient:
         url: str = "localhost:8001",
         timeout_s: float | None = None,
         *,
+        api_key: str | None = None,
         tls: Tls | bool = False,
         headers: Mapping[str, str] | None = None,
         retries: int = 4,
         batch_size: int = 1024,
     ) -> None:
-        """`url` is HOST:PORT for gRPC, or starts with http:// or https://."""
+        """`url` is HOST:PORT for gRPC, or starts with http:// or https://.
+
+        `api_key` is by default the one in TRIPTYCH_API_KEY.
+        """
         if retries < 0 or batch_size < 1:
             raise TriptychError("retries must be at least 0, and batch_size at least 1")
         files = Tls() if tls is True else tls or None
-        self._connection = Connection(url, timeout_s, files, dict(headers or {}))
+        key = checked_key(api_key or os.environ.get(KEY_VARIABLE) or None)
+        self._connection = Connection(url, timeout_s, files, dict(headers or {}), key)
         self._retries = retries
         self._batch_size = batch_size
         self._closed = False

@@ -6,12 +6,17 @@ Triton's own log is noisy while it starts, and is not shown then. These lines ar
 import logging
 
 NOTICE = "triptych: "
+# A notice that begins so is for `serve` itself. An export's name and a device's follow.
+DEVICE = "device of "
 
 
 def log_as_notices() -> None:
+    """The libraries' warnings too, such as torch's about a driver that is too old."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"{NOTICE}%(message)s"))
-    logger = logging.getLogger("triptych_backend")
-    logger.handlers = [handler]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    logging.captureWarnings(True)
+    for name in ("triptych_backend", "py.warnings"):
+        logger = logging.getLogger(name)
+        logger.handlers = [handler]
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

@@ -47,6 +47,7 @@ class Settings:
     draft_tokens: int = _setting(-1, least=-1, most=31)
     cuda_graphs: int = _setting(1, least=0, most=1)
     gpu_kernels: int = _setting(1, least=0, most=1)
+    cpu_fallback: int = _setting(0, least=0, most=1)
     threads: int = _setting(0, least=0, most=1024)
     tensor_parallel: int = _setting(1, most=_MOST_COPIES)
     pipeline_parallel: int = _setting(1, most=_MOST_COPIES)

@@ -180,7 +180,7 @@ def test_hanging_up_cancels_every_choice(api, server, stream):
         json.dumps(body | {"stream": stream}),
         server.settled("triptych_rows_total", "chatty"),
     )
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}"
     with socket.create_connection((api.base_url.host, api.base_url.port)) as connection:
         connection.sendall(f"{head}\r\nContent-Type: application/json\r\n\r\n{content}".encode())
         wait_until(lambda: server.metric("triptych_running_sequences", "chatty") == 2)
@@ -204,7 +204,9 @@ def test_with_no_triton_the_answer_is_503_and_junk_is_400_or_413(api):
         assert (api.get(f"{url}/health").status_code, refused.status_code) == (503, 503)
     assert api.post("/v1/completions", content="{").status_code == 400
     with socket.create_connection((api.base_url.host, api.base_url.port)) as connection:
-        connection.sendall(b"POST /score HTTP/1.1\r\nHost: x\r\nContent-Length: 999999999\r\n\r\n")
+        connection.sendall(
+            b"POST /score HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999999\r\n\r\n"
+        )
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 

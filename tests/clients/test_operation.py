@@ -1,5 +1,6 @@
 """Timeouts, fairness and metrics, and the API under requests made from its own schema."""
 
+import json
 import os
 import re
 import subprocess
@@ -60,6 +61,27 @@ def test_tritons_timeout_ends_a_relayed_request_and_its_work(server):
     assert (outcomes(server, "chatty_encode") - before).tolist() == [0, 0, 1]
     assert server.metric("triptych_rows_total", "chatty") - rows < 60_000
     assert server.metric("triptych_reserved_cache_tokens", "chatty") == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "body"),
+    [
+        ("chatty", {"text_input": "a", "max_tokens": 8000, "ignore_eos": True, "temperature": 1}),
+        ("chatty_encode", {"text_input": ["a" * 4000] * 200}),
+    ],
+)
+def test_hanging_up_on_generate_stops_the_work(server, model, body):
+    before = server.metric("triptych_requests_total", model, "cancelled")
+    rows = server.settled("triptych_rows_total", "chatty")
+    with server.connect() as first, server.connect() as second:
+        for connection in (first, second):
+            connection.request("POST", f"/v2/models/{model}/generate", json.dumps(body))
+        wait_until(lambda: server.metric("triptych_unfinished_requests", model) == 2)
+    assert server.client.generate("chatty", "a", max_tokens=1).num_output_tokens == 1
+    whole = 2 * body.get("max_tokens", 4000 * 200)
+    assert server.settled("triptych_rows_total", "chatty") - rows < whole / 2
+    server.settled("triptych_unfinished_requests", model)
+    assert server.metric("triptych_requests_total", model, "cancelled") - before == 2
 
 
 def test_a_short_request_overtakes_more_bulk_than_there_are_workers(server):

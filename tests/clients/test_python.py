@@ -142,7 +142,7 @@ def test_tls_headers_and_bounded_retries_through_a_proxy(kind, protocol, server,
         for wrong in ({"headers": {}}, {"tls": True}):
             with (
                 kind(state.url, 30, retries=0, **options | wrong) as other,
-                pytest.raises(TriptychError, match=r"401|refused|no server"),
+                pytest.raises(TriptychError, match=r"API key|refused|no server"),
             ):
                 other.embed("words", "a")
 

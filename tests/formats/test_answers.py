@@ -60,7 +60,7 @@ def with_engines(repository, folder):
 
 def answers(repository, folder):
     found = {}
-    with served(with_engines(FOLDER / repository, folder)) as server:
+    with served(with_engines(FOLDER / repository, folder), cpu_fallback=1) as server:
         generate = server.client.generate
         for name, image in EXPORTS[repository].items():
             first = generate(name, "a cat", image=image, max_tokens=1, top_logprobs=5)

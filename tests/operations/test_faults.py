@@ -5,13 +5,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
-import psutil
 import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from support import tiny
-from support.serving import CLI, port_flags, private_tmpfs, run_cli, serving, together
+from support.serving import CLI, child_of, port_flags, private_tmpfs, run_cli, serving, together
 from triptych import TimedOut, TriptychError
 from triptych.calls import RETRIED
 from triptych.server.ports import Ports
@@ -45,10 +44,7 @@ def test_a_new_export_is_reloaded_while_the_others_serve(tiny_gpt2, words_reposi
         ports,
         client,
     ):
-        expected, (triton,) = (
-            client.generate("words", "abc"),
-            psutil.Process(process.pid).children(),
-        )
+        expected, triton = client.generate("words", "abc"), child_of(process)
         assert client.generate("changing", "abc") != expected
         with ThreadPoolExecutor(1) as pool:
             asking = pool.submit(keep_asking)

@@ -5,11 +5,10 @@ import resource
 import time
 
 import numpy as np
-import psutil
 import pytest
 from PIL import Image
 
-from support.serving import file_of, serving
+from support.serving import child_of, file_of, serving
 from triptych import Client, InvalidRequest
 from triptych.bench.memory import high_water_bytes
 
@@ -42,7 +41,7 @@ def test_each_is_refused_under_a_memory_cap(eyes_repository, most_s):
     """A stage that asks for more than the cap gets a MemoryError, which is no `InvalidRequest`."""
     flags = "--set=max_output_bytes=10000000", "--set=max_request_bytes=100000000"
     with serving(eyes_repository, *flags) as (process, ports, client):
-        stages = psutil.Process(process.pid).children()[0].children()
+        stages = child_of(process).children()
         client.generate("eyes", image=Image.new("RGB", (9, 9)))
         for cause, method, arguments in over_the_limits():
             # Triton's stub makes two copies of a request before it calls us.

@@ -6,10 +6,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-import psutil
 import pytest
 
-from support.serving import Served, is_ready, serving, wait_until
+from support.serving import Served, child_of, is_ready, serving, wait_until
 from support.soaking import SECRET, Soak
 from triptych import AsyncClient, Generation, Overloaded
 from triptych.bench.memory import resident_bytes
@@ -50,7 +49,7 @@ def test_every_request_gets_one_right_ending(
             under_faults = pool.submit(soak.run, 0, faults=True)
             try:
                 for victim in victims:
-                    (triton,) = psutil.Process(process.pid).children()
+                    triton = child_of(process)
                     wait_until(lambda: server.metric("triptych_requests_total", "eyes", "ok") > 50)
                     next(
                         one

@@ -9,6 +9,7 @@ from support.oracle import error
 from support.serving import is_ready, run_cli, served, serving, together, wait_until
 from support.stepping import Bench
 from triptych import InternalError, TriptychError
+from triptych.server.guarding import Policy
 from triptych.server.ports import Ports
 from triptych.server.repositories import resolve
 from triptych.server.supervisor import serve
@@ -63,7 +64,13 @@ def test_serve_refuses_to_split_an_onnx_export(words_repository):
 
 def test_remote_ranks_cannot_be_reloaded(even_repository):
     with pytest.raises(TriptychError, match="cannot replace remote_ranks"):
-        serve([str(even_repository)], Ports.free(), BOTH | {"remote_ranks": 1}, 0, reloads=True)
+        serve(
+            [str(even_repository)],
+            Ports.free(),
+            BOTH | {"remote_ranks": 1},
+            0,
+            Policy(reloads=True),
+        )
 
 
 @pytest.mark.slow

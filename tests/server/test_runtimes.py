@@ -56,7 +56,8 @@ def test_a_plain_tritonserver_serves_an_export(eyes_repository, small_oracle, tm
     (command, environment), ports = triton_command(tmp_path), Ports.free()
     kept = {name: environment.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH")}
     repository = shutil.copytree(eyes_repository, tmp_path / "models")
-    command += [f"--model-repository={repository}", *ports.flags(), "--exit-timeout-secs=1"]
+    command += [f"--model-repository={repository}", "--exit-timeout-secs=1"]
+    command += ports.flags("http", "grpc", "metrics")
     with subprocess.Popen(command, env=kept, cwd="/") as server:
         try:
             wait_until(lambda: server.poll() is not None or is_ready(ports))

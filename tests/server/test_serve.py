@@ -12,7 +12,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from support.serving import Served, is_ready, port_flags, run_cli, serving, wait_until
+from support.serving import Served, child_of, is_ready, port_flags, run_cli, serving, wait_until
 from triptych import Client, TriptychError
 from triptych.server.binary import triton_command
 from triptych.server.ports import API_PORT, Ports
@@ -36,8 +36,10 @@ def test_a_signal_takes_triton_down_and_leaves_nothing(words_repository, number)
     before = shared_regions()
     with serving(words_repository) as (process, ports, client):
         family = psutil.Process(process.pid).children(recursive=True)
-        listening = [c.laddr for c in family[0].net_connections() if c.status == "LISTEN"]
-        assert {address.port for address in listening} == {ports.http, ports.grpc, ports.metrics}
+        listening = [
+            c.laddr for one in family for c in one.net_connections() if c.status == "LISTEN"
+        ]
+        assert {address.port for address in listening} >= {ports.http, ports.grpc, ports.metrics}
         assert all(address.ip.endswith("127.0.0.1") for address in listening)
         assert client.generate("words", "a", max_tokens=1).num_output_tokens == 1
         process.send_signal(number)
@@ -52,7 +54,7 @@ def test_a_source_is_exported_once_and_a_dead_stage_is_restarted(tiny_gpt2, tmp_
         expected = client.embed("words", "a")
         (manifest,) = tmp_path.glob("*/words.manifest.json")
         written = manifest.stat().st_mtime_ns
-        (triton,) = psutil.Process(process.pid).children()
+        triton = child_of(process)
         triton.children()[0].kill()
         wait_until(lambda: not alive(triton))
         wait_until(lambda: is_ready(ports))

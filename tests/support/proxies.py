@@ -70,7 +70,9 @@ def http_proxy(server, cert, key):
             with server.connect() as connection:
                 connection.request("POST", self.path, body, dict(self.headers))
                 response = connection.getresponse()
-                ours = [one for one in response.getheaders() if one[0].startswith("Inference")]
+                ours = [
+                    one for one in response.getheaders() if one[0].title().startswith("Inference")
+                ]
                 return self.answer(response.status, response.read(), ours)
 
         def answer(self, status, body, headers=()):

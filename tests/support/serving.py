@@ -14,10 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+import psutil
 import pytest
 
 from triptych import Client
 from triptych.api.running import running_api
+from triptych.front.access import Access
 from triptych.server.ports import Ports
 from triptych.server.process import TritonServer
 
@@ -84,7 +86,10 @@ def served(*repositories, **settings):
 @contextmanager
 def api_for(triton_url, key=None):
     """Yields the API's URL."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, running_api(listener, triton_url, key):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        running_api(listener, triton_url, Access(key)),
+    ):
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
@@ -141,6 +146,12 @@ def serving(*arguments, prefix=(), **environment):
                 yield process, ports, client
         finally:
             process.terminate()
+
+
+def child_of(process, word="tritonserver"):
+    """The child of `triptych serve` that has this word in its command."""
+    children = psutil.Process(process.pid).children()
+    return next((one for one in children if word in " ".join(one.cmdline())), None)
 
 
 def private_tmpfs(size, folder="/dev/shm"):

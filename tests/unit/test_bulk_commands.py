@@ -54,7 +54,7 @@ class FakeClient:
 def client(monkeypatch, tmp_path):
     fake = FakeClient()
     for module in (calling, ranking, reading):
-        monkeypatch.setattr(module, "Client", lambda url: nullcontext(fake))
+        monkeypatch.setattr(module, "Client", lambda url, **_: nullcontext(fake))
     monkeypatch.chdir(tmp_path)
     for name in ("a.jpg", "b.jpg"):
         Image.new("RGB", (4, 4)).save(name)

@@ -6,12 +6,12 @@ from unittest.mock import Mock, patch
 
 import pytest
 
-from triptych_contract.errors import InternalError
+from triptych_contract.errors import RAN_OUT, InternalError, Overloaded
 
 ENDINGS = {
     "answer": lambda reply: reply.send({}),
     "error": lambda reply: reply.fail(InternalError("no")),
-    "timeout": lambda reply: reply.expire(),
+    "timeout": lambda reply: reply.end_early(Overloaded(RAN_OUT), "timeout"),
 }
 
 

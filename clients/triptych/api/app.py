@@ -18,6 +18,7 @@ from triptych.api.errors import add_error_handlers, as_json, refusal
 from triptych.api.guard import STATIC, Guard
 from triptych.api.schemas import MAX_ITEMS
 from triptych.api.upstream import Triton, Upstream, WholeRequests
+from triptych.front.access import Access
 from triptych.results import ModelInfo
 
 _PAGE_POLICY = (
@@ -28,13 +29,13 @@ _STARTED = int(time.time())
 _router = APIRouter(tags=["Server"])
 
 
-def make_app(
-    triton_url: str, key: str | None = None, draining: threading.Event | None = None
-) -> FastAPI:
+def make_app(triton_url: str, access: Access, draining: threading.Event | None = None) -> FastAPI:
     @asynccontextmanager
     async def connected(app: FastAPI) -> AsyncIterator[None]:
         # A full queue is the caller's to retry, after a 503.
-        async with WholeRequests(triton_url, retries=0, batch_size=MAX_ITEMS) as client:
+        async with WholeRequests(
+            triton_url, api_key=access.key, retries=0, batch_size=MAX_ITEMS
+        ) as client:
             app.state.upstream = Upstream(client)
             yield
 
@@ -45,13 +46,13 @@ def make_app(
         lifespan=connected,
         swagger_ui_parameters={"validatorUrl": None},
         # This only gives the OpenAPI page its button. `Guard` checks the key.
-        dependencies=[Security(HTTPBearer(auto_error=False))] if key else [],
+        dependencies=[Security(HTTPBearer(auto_error=False))] if access.key else [],
     )
     for router in (generating.router, pooling.router, _router):
         app.include_router(router)
     app.state.draining = draining or threading.Event()
     add_error_handlers(app)
-    app.add_middleware(Guard, key)
+    app.add_middleware(Guard, access)
     return app
 
 

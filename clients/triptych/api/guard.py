@@ -1,12 +1,12 @@
-"""What comes before every route: the key, the limit on a body, and noticing a hang-up."""
+"""What comes before every route: who calls, the limit on a body, and noticing a hang-up."""
 
 import asyncio
-import secrets
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from triptych.api.errors import refusal
+from triptych.front.access import WRONG_KEY, Access
 
 MAX_BODY_BYTES = 128 * 2**20
 # They hold nothing of the models', and a browser cannot put a key on them.
@@ -15,17 +15,20 @@ STATIC = "/static"
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, key: str | None) -> None:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
-        self._key = key
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        if not self._allowed(scope["path"], headers):
-            message = "the API key is missing or wrong; send Authorization: Bearer KEY"
-            return await refusal(401, message, "invalid_api_key")(scope, receive, send)
+        if reason := self._access.foreign(headers):
+            return await refusal(403, reason)(scope, receive, send)
+        if not (_is_open(scope["method"], scope["path"]) or self._access.has_key(headers)):
+            return await refusal(401, WRONG_KEY, "invalid_api_key")(scope, receive, send)
+        if scope["method"] != "POST":  # No other route reads a body, and some need no key.
+            return await self._app(scope, receive, send)
         body, more, size = bytearray(), True, int(headers.get("content-length", 0))
         while more and max(size, len(body)) <= MAX_BODY_BYTES:
             if (received := await receive())["type"] == "http.disconnect":
@@ -50,9 +53,6 @@ class Guard:
         await asyncio.wait([work])
         return None if work.cancelled() else work.result()
 
-    def _allowed(self, path: str, headers: Headers) -> bool:
-        if self._key is None or path in _OPEN or path.startswith(f"{STATIC}/"):
-            return True
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        same = secrets.compare_digest(given.strip().encode("latin-1"), self._key.encode())
-        return same and scheme.lower() == "bearer"
+
+def _is_open(method: str, path: str) -> bool:
+    return method != "POST" and (path in _OPEN or path.startswith(f"{STATIC}/"))

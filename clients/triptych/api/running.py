@@ -1,4 +1,4 @@
-"""Serving the API from a thread, beside whatever the command does."""
+"""Serving the API."""
 
 import socket
 import threading
@@ -9,31 +9,28 @@ from contextlib import contextmanager
 import uvicorn
 
 from triptych.api.app import make_app
+from triptych.front.access import Access
+from triptych.front.connections import http_server
 from triptych_contract.errors import TriptychError
 
 _DRAIN_S = 5
-# Longer than clients keep theirs, or one is now and then closed just as it is used.
-_KEEP_ALIVE_S = 75
+
+
+def api_server(
+    listener: socket.socket,
+    triton_url: str,
+    access: Access,
+    draining: threading.Event | None = None,
+) -> uvicorn.Server:
+    """It answers 503 for as long as Triton does not answer."""
+    app = make_app(triton_url, access, draining)
+    return http_server(app, [listener], files_per_connection=1, timeout_graceful_shutdown=_DRAIN_S)
 
 
 @contextmanager
-def running_api(
-    listener: socket.socket,
-    triton_url: str,
-    key: str | None,
-    draining: threading.Event | None = None,
-) -> Iterator[None]:
-    """Answers on entry, with 503 for as long as Triton does not."""
-    config = uvicorn.Config(
-        make_app(triton_url, key, draining),
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=_DRAIN_S,
-    )
-    # Connections inherit it. Without it, a small answer waits 40 ms for an acknowledgement.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    server = uvicorn.Server(config)
+def running_api(listener: socket.socket, triton_url: str, access: Access) -> Iterator[None]:
+    """From a thread, beside whatever the command does. It answers on entry."""
+    server = api_server(listener, triton_url, access)
     thread = threading.Thread(target=server.run, args=([listener],), name="api", daemon=True)
     thread.start()
     try:

@@ -14,6 +14,7 @@ from triptych.bulk.rows import Row
 from triptych.bulk.writing import Result
 from triptych.client import Client
 from triptych.commands.options import (
+    ApiKey,
     Bulk,
     Column,
     Format,
@@ -35,6 +36,7 @@ def generate(
     prompt: Annotated[str | None, Argument(help="May be left out with --image.")] = None,
     image: Path | None = None,
     url: Url = "localhost:8001",
+    api_key: ApiKey = None,
     input_file: Rows = None,
     max_tokens: int | None = None,
     temperature: Annotated[float | None, Option(help="Greedy unless above 0.")] = None,
@@ -94,7 +96,7 @@ def generate(
         fields = {name: value for name, value in given.items() if value is not None}
         return [Result([fields], [answer.text])]
 
-    with Client(url) as client:
+    with Client(url, api_key=api_key) as client:
         source = bulk.source([Row(prompt, image)] * alone, client, model)
         if not alone or out or as_json:
             command = ("generate", model, arguments(Row()))
@@ -109,6 +111,7 @@ def embed(
     texts: Annotated[list[str] | None, Argument()] = None,
     image: Annotated[list[Path] | None, Option(help="Repeatable; paired with the texts.")] = None,
     url: Url = "localhost:8001",
+    api_key: ApiKey = None,
     input_file: Rows = None,
     pooling: Annotated[str | None, Option(help="cls, last, mean or all.")] = None,
     normalize: Annotated[
@@ -149,6 +152,6 @@ def embed(
         return list(map(result, found.per_item(), found.num_input_tokens))
 
     bulk = Bulk(input_file, kind, column, out, as_json)
-    with Client(url) as client:
+    with Client(url, api_key=api_key) as client:
         source = bulk.source(paired(texts, image), client, model)
         bulk.run(source, client.model(model), ask, (model, options))

@@ -6,19 +6,19 @@ import json
 from typer import Exit
 
 from triptych.client import Client
-from triptych.commands.options import Json, Url
+from triptych.commands.options import ApiKey, Json, Url
 from triptych.progress import one_line
 from triptych.results import ModelInfo
 
 _SHORT_REVISION = 12
 
 
-def models(url: Url = "localhost:8001", as_json: Json = False) -> None:
+def models(url: Url = "localhost:8001", api_key: ApiKey = None, as_json: Json = False) -> None:
     """Show what a server offers.
 
     Example: triptych models --url gpu-box:8001
     """
-    with Client(url) as client:
+    with Client(url, api_key=api_key) as client:
         found = client.models()
     name_width = max((len(one.name) for one in found), default=0)
     for one in found:

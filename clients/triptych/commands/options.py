@@ -16,6 +16,7 @@ from triptych.bulk.replacing import refuse_to_overwrite
 from triptych.bulk.rows import Row
 from triptych.client import Client
 from triptych.results import ModelInfo
+from triptych.transport.connection import KEY_VARIABLE
 from triptych_contract.errors import TriptychError, quote
 from triptych_readers.text_files import read_text
 
@@ -25,6 +26,7 @@ Set = Annotated[
 ]
 Model = Annotated[str, Option(help="The export's NAME.")]
 Url = Annotated[str, Option(metavar="HOST:GRPC_PORT", help="Or http://HOST:HTTP_PORT.")]
+ApiKey = Annotated[str | None, Option(help=f"The server's key. Default: {KEY_VARIABLE}.")]
 Input = Annotated[Path | None, Option("--input", help="A text file with one item a line.")]
 Rows = Annotated[
     Path | None,

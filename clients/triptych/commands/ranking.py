@@ -16,6 +16,7 @@ from triptych.bulk.rows import Row
 from triptych.bulk.writing import Result
 from triptych.client import Client
 from triptych.commands.options import (
+    ApiKey,
     Bulk,
     Column,
     Format,
@@ -45,6 +46,7 @@ def classify(
     pair: Annotated[list[str] | None, Option(help="A second text. Repeatable.")] = None,
     image: Annotated[list[Path] | None, Option(help="Repeatable; paired with the texts.")] = None,
     url: Url = "localhost:8001",
+    api_key: ApiKey = None,
     input_file: Rows = None,
     activation: Activation = True,
     truncate: Truncate = None,
@@ -86,7 +88,7 @@ def classify(
 
     refuse_file_names(pair or ())
     bulk = Bulk(input_file, kind, column, out, as_json)
-    with Client(url) as client:
+    with Client(url, api_key=api_key) as client:
         source = bulk.source(paired(texts, image), client, model, PAIRS)
         if pair:
             if len(firsts := list(source)) not in (1, len(pair)):
@@ -102,6 +104,7 @@ def score(
     texts: Annotated[list[str] | None, Argument(help="The query, then the documents.")] = None,
     image: Annotated[Path | None, Option(help="The query, in place of a text.")] = None,
     url: Url = "localhost:8001",
+    api_key: ApiKey = None,
     input_file: Rows = None,
     method: Method = None,
     activation: Activation = True,
@@ -144,7 +147,7 @@ def score(
         return [Result([{"score": float(one)}], [f"{one:.6g}"], np.array(one)) for one in scores]
 
     bulk = Bulk(input_file, kind, column, out, as_json)
-    with Client(url) as client:
+    with Client(url, api_key=api_key) as client:
         source = bulk.source([Row(one) for one in documents], client, model, DOCUMENTS)
         bulk.run(source, client.model(model), ask, (model, query, image, options))
 
@@ -153,6 +156,7 @@ def rerank(
     model: Model,
     texts: Annotated[list[str] | None, Argument(help="The query, then the documents.")] = None,
     url: Url = "localhost:8001",
+    api_key: ApiKey = None,
     input_file: Rows = None,
     top_n: Annotated[int | None, Option(min=1, help="Print only the best so many.")] = None,
     method: Method = None,
@@ -170,7 +174,7 @@ def rerank(
     query, *documents = texts
     refuse_file_names([query])
     bulk = Bulk(input_file, kind, column, None, as_json)
-    with Client(url) as client:
+    with Client(url, api_key=api_key) as client:
         source = bulk.source(list(map(Row, documents)), client, model, DOCUMENTS)
         rows = list(source)
         by_index: dict[int, str] = {}

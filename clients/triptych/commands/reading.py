@@ -13,7 +13,7 @@ from triptych import ExportChanged, Overloaded, TimedOut, UnknownModel, Unreacha
 from triptych import ocr as reading
 from triptych.bulk.replacing import Replacement, refuse_to_overwrite
 from triptych.client import Client
-from triptych.commands.options import Input, Json, Url, texts_from
+from triptych.commands.options import ApiKey, Input, Json, Url, texts_from
 from triptych.documents import Page, pages_of
 from triptych.progress import counting, say
 from triptych.results import Generation, ModelInfo
@@ -28,6 +28,7 @@ def ocr(
     model: Annotated[str | None, Option(help="Default: the server's one page reader.")] = None,
     out: Annotated[Path | None, Option(help="Default: standard output.")] = None,
     url: Url = "localhost:8001",
+    api_key: ApiKey = None,
     input_file: Input = None,
     prompt: Annotated[
         str, Option(show_default=False, help="Default: to Markdown.")
@@ -49,7 +50,7 @@ def ocr(
     replacement = Replacement(out) if out else None
     pages = [page for path in paths for page in pages_of(path, dpi)]
     failures: list[TriptychError] = []
-    with Client(url) as client, ExitStack() as stack:
+    with Client(url, api_key=api_key) as client, ExitStack() as stack:
         reader = _page_reader(client, model)
         output = None
         if replacement:

@@ -1,6 +1,5 @@
 """serve, rank, reload, api and demo: the commands that run a server."""
 
-import re
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -11,15 +10,21 @@ from typer import Argument, Option
 
 from triptych.client import Client
 from triptych.commands.options import Set
+from triptych.front.access import Access
 from triptych.progress import say
-from triptych.server.draining import Drain
 from triptych.server.ports import API_PORT, Ports
+from triptych.transport.connection import KEY_VARIABLE, checked_key
 from triptych.wire import image_bytes
-from triptych_contract.errors import TriptychError
 from triptych_contract.settings import parse_settings
 
 Port = Annotated[int, Option(min=1, max=65535)]
-ApiKey = Annotated[str | None, Option(envvar="TRIPTYCH_API_KEY", help="Guards the API alone.")]
+ServerKey = Annotated[
+    str | None, Option(envvar=KEY_VARIABLE, help="Every port that serves models then needs it.")
+]
+Hosts = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="A Host or Origin to answer, beside loopback's. Repeatable."),
+]
 
 
 def serve(
@@ -30,9 +35,13 @@ def serve(
     metrics_port: Port = Ports.metrics,
     settings: Set = None,
     api_port: Annotated[int, Option(min=0, max=65535, help="0 for no API.")] = API_PORT,
-    api_key: ApiKey = None,
+    api_key: ServerKey = None,
+    allow_host: Hosts = None,
     allow_reload: Annotated[
-        bool, Option("--allow-reload", help="Open Triton's load and unload routes.")
+        bool, Option("--allow-reload", help="Let `triptych reload` on this machine load exports.")
+    ] = False,
+    allow_shared_memory: Annotated[
+        bool, Option("--allow-shared-memory", help="Let callers read and write /dev/shm's files.")
     ] = False,
     drain_delay: Annotated[
         int, Option(min=0, help="Seconds to go on serving once told to stop, with /health failing.")
@@ -43,12 +52,15 @@ def serve(
 
     Example: triptych serve starter
     """
+    from triptych.server.draining import Drain
+    from triptych.server.guarding import Policy
     from triptych.server.supervisor import serve
 
     ports, changes = Ports(host, http_port, grpc_port, metrics_port), parse_settings(settings or [])
+    access = _access(ports, api_key, allow_host)
+    policy = Policy(access, shared_memory=allow_shared_memory, reloads=allow_reload)
     with suppress(KeyboardInterrupt):
-        drain = Drain(drain_delay, drain_timeout)
-        serve(sources, ports, changes, api_port, _checked(api_key), allow_reload, drain)
+        serve(sources, ports, changes, api_port, policy, Drain(drain_delay, drain_timeout))
 
 
 def rank(
@@ -69,7 +81,7 @@ def reload(
     name: Annotated[str, Argument(help="An export in one of the server's repositories.")],
     url: Annotated[str, Option(metavar="HOST:GRPC_PORT")] = "localhost:8001",
 ) -> None:
-    """Take up a new export, while the others serve. Needs `serve --allow-reload`.
+    """Take up a new export, while the others serve. Needs `serve --allow-reload` on this machine.
 
     Example: triptych reload gpt2
     """
@@ -83,7 +95,8 @@ def api(
     url: Annotated[str, Option(metavar="HOST:GRPC_PORT", help="Triton.")] = "localhost:8001",
     host: str = Ports.host,
     api_port: Port = API_PORT,
-    api_key: ApiKey = None,
+    api_key: ServerKey = None,
+    allow_host: Hosts = None,
 ) -> None:
     """Run the OpenAI-compatible API alone, in front of a Triton that is elsewhere.
 
@@ -91,22 +104,24 @@ def api(
     """
     from triptych.api.running import running_api
 
-    ports, key = Ports(host), _checked(api_key)
-    if not (ports.is_loopback or key):
+    ports = Ports(host)
+    access = _access(ports, api_key, allow_host)
+    if not (ports.is_loopback or access.key):
         say(f"Warning: anyone who can reach {host} can use these models; set --api-key")
     with (
         suppress(KeyboardInterrupt),
         ports.listen("api", api_port) as listener,
-        running_api(listener, url, key),
+        running_api(listener, url, access),
     ):
         say(f"Ready: API http://{ports.url(api_port)}")
         threading.Event().wait()
 
 
-def _checked(key: str | None) -> str | None:
-    if key is not None and not re.fullmatch("[!-~]+", key):
-        raise TriptychError("--api-key must be printable ASCII, with no spaces, and not empty")
-    return key
+def _access(ports: Ports, key: str | None, hosts: list[str] | None) -> Access:
+    """Off loopback, a server cannot know the names that lead to it unless it is told them."""
+    if not (ports.is_loopback or hosts):
+        return Access(checked_key(key), hosts=None)
+    return Access(checked_key(key), tuple(name.lower() for name in (ports.host, *(hosts or ()))))
 
 
 def demo(

@@ -1,12 +1,16 @@
 """How a server takes its leave."""
 
-import threading
-from dataclasses import dataclass, field
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+
+# It tells the API's process to fail /health from then on.
+DRAIN_SIGNAL = signal.SIGUSR1
 
 
 @dataclass(frozen=True)
 class Drain:
-    """Once it has `begun`, the API's /health fails.
+    """`begin` is called first.
 
     New requests are still served for `delay_s`, while a balancer notices. Those that are left then
     have `timeout_s` to finish.
@@ -14,4 +18,4 @@ class Drain:
 
     delay_s: float = 0
     timeout_s: float = 5
-    begun: threading.Event = field(default_factory=threading.Event)
+    begin: Callable[[], None] = lambda: None

@@ -55,10 +55,10 @@ class Ports:
                 f"choose another --{kind}-port or --host"
             ) from None
 
-    def flags(self) -> list[str]:
-        """Triton listens on every interface unless it is given all three addresses."""
+    def flags(self, *kinds: str) -> list[str]:
+        """Triton listens on every interface unless it is given each port's address."""
         return [
             flag
-            for kind in ("http", "grpc", "metrics")
+            for kind in kinds
             for flag in (f"--{kind}-address={self.address}", f"--{kind}-port={getattr(self, kind)}")
         ]

@@ -4,11 +4,14 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from triptych.api.running import running_api
-from triptych.server.draining import Drain
+from triptych.server.children import Child, Restarts
+from triptych.server.draining import DRAIN_SIGNAL, Drain
+from triptych.server.guarding import Policy
 from triptych.server.ports import API_PORT, Ports
 from triptych.server.process import TritonServer
 from triptych.server.repositories import resolve
@@ -17,8 +20,7 @@ from triptych_contract.manifest import read_manifest
 from triptych_contract.settings import Settings
 from triptych_export.progress import say
 
-_MAX_RESTARTS = 5
-_WITHIN_S = 300
+_POLL_S = 0.25
 
 
 def serve(
@@ -26,21 +28,23 @@ def serve(
     ports: Ports,
     settings: Mapping[str, int],
     api_port: int = API_PORT,
-    api_key: str | None = None,
-    reloads: bool = False,
+    policy: Policy | None = None,
     drain: Drain | None = None,
 ) -> NoReturn:
     """Runs until an exception, such as the one that a signal raises, takes Triton down.
 
     With an `api_port` of 0 there is no API.
     """
+    policy, drain = policy or Policy(), drain or Drain()
     with ExitStack() as stack:
-        address, drain = "", drain or Drain()
+        api, address = None, ""
         if api_port:
             listener = stack.enter_context(_api_listener(ports, api_port))
-            stack.enter_context(running_api(listener, ports.url(ports.grpc), api_key, drain.begun))
-            address = f", API http://{ports.url(listener.getsockname()[1])}"
-        _supervise(arguments, ports, settings, address, reloads, drain)
+            config = ports.url(ports.grpc), policy.access
+            api = stack.enter_context(Child("the API", "triptych.api", config, [listener]))
+            drain = replace(drain, begin=partial(api.signal, DRAIN_SIGNAL))
+            address = f", API http://{ports.url(api_port)}"
+        _supervise(arguments, ports, settings, policy, drain, api, address)
 
 
 def _api_listener(ports: Ports, port: int) -> socket.socket:
@@ -54,38 +58,39 @@ def _supervise(
     arguments: Sequence[str],
     ports: Ports,
     settings: Mapping[str, int],
-    api_address: str,
-    reloads: bool,
+    policy: Policy,
     drain: Drain,
+    api: Child | None,
+    api_address: str,
 ) -> NoReturn:
     ports.check_free()
     repositories = resolve(arguments, settings)
-    _check_remote_ranks(repositories, settings, reloads)
-    names = ", ".join(
-        f"{name} ({read_manifest(repository, name).runtime})"
-        for repository, some in repositories.items()
-        for name in some
-    )
-    if not ports.is_loopback:
-        say(
-            f"Warning: anyone who can reach {ports.host} can use these models. Triton has no "
-            "login, and --api-key does not guard its ports."
-        )
-    if reloads:
-        say("Warning: with --allow-reload, whoever can reach Triton can make it run their code.")
-    faults: list[float] = []
+    _check_remote_ranks(repositories, settings, policy.reloads)
+    runtimes = {
+        name: read_manifest(repository, name).runtime
+        for repository, names in repositories.items()
+        for name in names
+    }
+    if not (ports.is_loopback or policy.access.key):
+        say(f"Warning: anyone who can reach {ports.host} can use these models; set --api-key")
+    restarts = Restarts()
     while True:
         say("Starting Triton")
-        with TritonServer(list(repositories), ports, settings, reloads, drain) as server:
+        with TritonServer(list(repositories), ports, settings, policy, drain) as server:
+            names = ", ".join(
+                f"{name} ({runtime} on {' and '.join(server.log.devices(name))})"
+                for name, runtime in runtimes.items()
+            )
             say(
                 f"Ready: {names} on HTTP {ports.url(ports.http)}, gRPC {ports.url(ports.grpc)}, "
                 f"metrics {ports.url(ports.metrics)}{api_address}"
             )
             while not (fault := server.fault()):
-                time.sleep(0.25)
-        faults = [at for at in faults if at > time.monotonic() - _WITHIN_S] + [time.monotonic()]
-        if len(faults) > _MAX_RESTARTS:
-            raise TriptychError(f"{fault}, after {_MAX_RESTARTS} restarts in {_WITHIN_S} s")
+                server.front.keep_alive()
+                if api:
+                    api.keep_alive()
+                time.sleep(_POLL_S)
+        restarts.count(fault)
         say(f"Restarting, because {fault}")
 
 

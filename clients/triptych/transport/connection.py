@@ -1,8 +1,9 @@
 """Where a server is, and what its failures mean."""
 
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from triptych_contract.errors import (
@@ -17,6 +18,10 @@ from triptych_contract.identity import ANOTHER_EXPORT
 File: TypeAlias = "str | os.PathLike[str] | None"
 # Triton's own refusals carry no code on a stream, and none of our words.
 _TRITON_REFUSALS = ("unexpected", "Unexpected")
+KEY_VARIABLE = "TRIPTYCH_API_KEY"
+# On gRPC it is Triton that checks the key, and only in a header with this prefix.
+GRPC_KEY_NAME = "api-key"
+GRPC_KEY_HEADER = f"triton-grpc-protocol-{GRPC_KEY_NAME}"
 
 
 class Unreachable(TriptychError):
@@ -25,6 +30,10 @@ class Unreachable(TriptychError):
 
 class TimedOut(TriptychError):
     pass
+
+
+class Unauthorized(TriptychError):
+    """The server wants a key that it was not sent."""
 
 
 class UnknownModel(InvalidRequest):
@@ -50,6 +59,17 @@ class Connection:
     timeout_s: float | None
     tls: Tls | None
     headers: Mapping[str, str]
+    key: str | None = field(default=None, repr=False)
+
+    @property
+    def all_headers(self) -> dict[str, str]:
+        """The caller's own come last, so that a proxy's Authorization can replace ours."""
+        own = {name.lower(): value for name, value in self.headers.items()}
+        if self.key is None:
+            return own
+        if self.over_http:
+            return {"authorization": f"Bearer {self.key}", **own}
+        return {GRPC_KEY_HEADER: self.key, **own}
 
     @property
     def over_http(self) -> bool:
@@ -67,8 +87,21 @@ class Connection:
             f"{'HTTP' if self.over_http else 'gRPC'} port? ({reason})"
         )
 
+    def unauthorized(self) -> Unauthorized:
+        problem = "refused the API key" if self.key else "needs an API key"
+        return Unauthorized(
+            f"the server at {self.url} {problem}; give its key in {KEY_VARIABLE}, with --api-key, "
+            "or as a client's api_key"
+        )
+
     def timed_out(self) -> TimedOut:
         return TimedOut(f"there was no answer within {self.timeout_s} s")
+
+
+def checked_key(key: str | None) -> str | None:
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        raise TriptychError("an API key must be printable ASCII, with no spaces, and not empty")
+    return key
 
 
 def explain(message: str, callers_fault: bool = False) -> TriptychError:

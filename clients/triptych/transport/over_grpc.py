@@ -9,7 +9,7 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from triptych.results import Outputs
-from triptych.transport.connection import Connection, File, explain
+from triptych.transport.connection import GRPC_KEY_HEADER, Connection, File, explain
 from triptych.wire import read_response
 from triptych_contract.errors import TriptychError, from_wire
 
@@ -21,6 +21,9 @@ _OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 200,
 }
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+_WRONG_KEY = f"This protocol is restricted, expecting header '{GRPC_KEY_HEADER}'"
+# It lists the models that are ready. The repository's index is closed where loading is possible.
+_EVERY_MODEL = service_pb2.ModelStatisticsRequest()
 
 
 def _read(file: File) -> bytes | None:
@@ -45,7 +48,7 @@ class _Base:
             service_pb2.ModelStreamInferResponse.FromString,
         )
         self._connection = connection
-        metadata = tuple((key.lower(), value) for key, value in connection.headers.items())
+        metadata = tuple(connection.all_headers.items())
         self._with = {"timeout": connection.timeout_s, "metadata": metadata}
 
     @contextmanager
@@ -54,6 +57,8 @@ class _Base:
             yield
         except grpc.RpcError as error:
             message, code = error.details() or "", error.code()
+            if code == grpc.StatusCode.UNAVAILABLE and message.startswith(_WRONG_KEY):
+                raise self._connection.unauthorized() from None
             if code == grpc.StatusCode.UNAVAILABLE and not from_wire(message):
                 raise self._connection.unreachable(message) from None
             if code == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -67,6 +72,10 @@ def _piece(response: Any) -> Outputs:
     if response.error_message:
         raise explain(response.error_message)
     return read_response(response.infer_response)
+
+
+def _names(statistics: Any) -> list[str]:
+    return [one.name for one in statistics.model_stats]
 
 
 def _parameters(response: Any) -> dict[str, str]:
@@ -93,9 +102,8 @@ class Grpc(_Base):
             call.cancel()
 
     def ready_models(self) -> list[str]:
-        request = service_pb2.RepositoryIndexRequest(ready=True)
         with self._explained():
-            return [one.name for one in self._stub.RepositoryIndex(request, **self._with).models]
+            return _names(self._stub.ModelStatistics(_EVERY_MODEL, **self._with))
 
     def parameters(self, model: str) -> dict[str, str]:
         request = service_pb2.ModelConfigRequest(name=model)
@@ -130,10 +138,8 @@ class AsyncGrpc(_Base):
             call.cancel()
 
     async def ready_models(self) -> list[str]:
-        request = service_pb2.RepositoryIndexRequest(ready=True)
         with self._explained():
-            response = await self._stub.RepositoryIndex(request, **self._with)
-        return [one.name for one in response.models]
+            return _names(await self._stub.ModelStatistics(_EVERY_MODEL, **self._with))
 
     async def parameters(self, model: str) -> dict[str, str]:
         request = service_pb2.ModelConfigRequest(name=model)

@@ -42,10 +42,8 @@ class _Base:
         self._connection = connection
         self._options: dict[str, Any] = {
             "base_url": connection.url,
-            "headers": {
-                "Accept-Encoding": "identity",
-                **connection.headers,
-            },  # Floats do not shrink.
+            # Floats do not shrink.
+            "headers": {"accept-encoding": "identity", **connection.all_headers},
             "timeout": connection.timeout_s,
             "verify": _context(connection.tls) if connection.tls else True,
             "trust_env": not connection.is_local,
@@ -65,6 +63,8 @@ class _Base:
         """Its body has been read."""
         if (status := response.status_code) == 200:
             return response
+        if status == 401:
+            raise self._connection.unauthorized()
         try:
             message = json.loads(response.content.removeprefix(b"data:"))["error"]
         except (ValueError, KeyError, TypeError):

@@ -11,7 +11,8 @@ exports:
 # `--set` for `triptych serve`.
 settings: {}
 
-# A Secret whose keys become variables: HF_TOKEN, TRIPTYCH_API_KEY.
+# A Secret whose keys become variables: HF_TOKEN, and TRIPTYCH_API_KEY, which all three of the
+# Service's ports then need. Without that key, they are open to the cluster.
 secretName: ""
 
 replicas: 1

@@ -13,6 +13,7 @@ import triton_python_backend_utils as pb_utils
 
 from triptych_backend.arrays import Tensors
 from triptych_contract.errors import InternalError, InvalidRequest, RequestError, quote
+from triptych_contract.hang_ups import TICKET_PARAMETER
 from triptych_contract.identity import ANOTHER_EXPORT, EXPORT_ID
 from triptych_contract.tensors import CACHE_SALT, NUMPY_TYPES, TensorSpec
 
@@ -20,6 +21,7 @@ from triptych_contract.tensors import CACHE_SALT, NUMPY_TYPES, TensorSpec
 _TRITONS_OWN = re.compile(
     r"triton_\w+|sequence_(id|start|end)|binary_data_output|priority|timeout|trace(parent|state)"
 )
+_TICKET = re.compile(rf'"{TICKET_PARAMETER}":\s*"([0-9-]+)"')
 _SALTED = "cache_salt:"
 
 
@@ -43,13 +45,19 @@ def read_request(request: Any, known: Iterable[str], export_id: str) -> Tensors:
             "whose answers cannot be mixed with that one's"
         )
     for key in parameters:
-        if not _TRITONS_OWN.fullmatch(key):
+        if key != TICKET_PARAMETER and not _TRITONS_OWN.fullmatch(key):
             near = difflib.get_close_matches(key[:100], list(known), n=1)
             if near == [key]:
                 raise InvalidRequest(f"{key} must be sent as an input, not as a parameter")
             hint = f"; did you mean {near[0]}?" if near else ""
             raise InvalidRequest(f"{quote(key)} is not an input of this model{hint}")
     return read_tensors(request.inputs())
+
+
+def read_ticket(request: Any) -> str | None:
+    """The front's name for a request that came over HTTP."""
+    found = _TICKET.search(request.parameters() or "")
+    return found[1] if found else None
 
 
 def salt_as_request_id(inputs: Tensors) -> str:

@@ -1,11 +1,13 @@
 """The requests that a model holds: its limits on them, their deadlines, and how they ended."""
 
 import logging
+import os
 import threading
 import time
 
 from triptych_backend.edge.reply import TritonReply
-from triptych_contract.errors import Overloaded
+from triptych_contract.errors import RAN_OUT, Cancelled, Overloaded, RequestError
+from triptych_contract.hang_ups import HANG_UPS_VARIABLE
 from triptych_contract.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -23,15 +25,19 @@ class Ledger:
         self._sizes: dict[TritonReply, int] = {}
         self._num_bytes = 0
         self._deadlines: dict[TritonReply, float] = {}
+        self._tickets: dict[TritonReply, str] = {}
+        self._hang_ups = os.environ.get(HANG_UPS_VARIABLE)
         self._outcomes = dict.fromkeys(_OUTCOMES, 0)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="deadlines", daemon=True)
         self._thread.start()
 
-    def enter(self, reply: TritonReply, timeout_us: int) -> None:
+    def enter(self, reply: TritonReply, timeout_us: int, ticket: str | None) -> None:
         limits = [one for one in (timeout_us / 1e6, self._settings.request_timeout_s) if one]
         with self._lock:
             self._sizes[reply] = 0
+            if ticket and self._hang_ups:
+                self._tickets[reply] = ticket
             if limits:
                 self._deadlines[reply] = time.monotonic() + min(limits)
 
@@ -55,6 +61,7 @@ class Ledger:
             if reply in self._sizes:
                 self._num_bytes -= self._sizes.pop(reply)
                 self._deadlines.pop(reply, None)
+                self._tickets.pop(reply, None)
                 self._outcomes[outcome] += 1
 
     def metrics(self) -> dict[str, int]:
@@ -67,13 +74,33 @@ class Ledger:
 
     def _loop(self) -> None:
         while not self._stop.wait(_TICK_S):
-            with self._lock:
-                now = time.monotonic()
-                due = [reply for reply, deadline in self._deadlines.items() if deadline <= now]
-                for reply in due:
-                    del self._deadlines[reply]
+            for reply in self._take_overdue():
+                _end_early(reply, Overloaded(RAN_OUT), "timeout")
+            for reply in self._take_abandoned():
+                _end_early(reply, Cancelled("the caller hung up"), "cancelled")
+
+    def _take_overdue(self) -> list[TritonReply]:
+        with self._lock:
+            now = time.monotonic()
+            due = [reply for reply, deadline in self._deadlines.items() if deadline <= now]
             for reply in due:
-                try:
-                    reply.expire()
-                except Exception:  # The other deadlines must still be kept.
-                    _log.exception("a timeout could not be sent")
+                del self._deadlines[reply]
+        return due
+
+    def _take_abandoned(self) -> list[TritonReply]:
+        try:
+            hung_up = set(os.listdir(self._hang_ups)) if self._tickets else set()
+        except OSError:
+            return []
+        with self._lock:
+            abandoned = [reply for reply, ticket in self._tickets.items() if ticket in hung_up]
+            for reply in abandoned:
+                del self._tickets[reply]
+        return abandoned
+
+
+def _end_early(reply: TritonReply, error: RequestError, outcome: str) -> None:
+    try:
+        reply.end_early(error, outcome)
+    except Exception:  # The other requests must still be watched.
+        _log.exception("a request could not be ended")

@@ -11,7 +11,13 @@ from typing import Any, Protocol
 
 from triptych_backend.arrays import Tensors
 from triptych_backend.edge.bls import Caller
-from triptych_backend.edge.convert import make_error, make_response, read_request, read_salt
+from triptych_backend.edge.convert import (
+    make_error,
+    make_response,
+    read_request,
+    read_salt,
+    read_ticket,
+)
 from triptych_backend.edge.describing import asks_for_description, send_description
 from triptych_backend.edge.ledger import Ledger
 from triptych_backend.edge.metrics import MetricsPublisher
@@ -129,7 +135,7 @@ class _AnswersLater(_Model):
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             reply = TritonReply(request.get_response_sender(), self.outputs, self.ledger.leave)
-            self.ledger.enter(reply, request.timeout())
+            self.ledger.enter(reply, request.timeout(), read_ticket(request))
             try:
                 # A cancellation is answered at once, and is most needed when the queue is full.
                 if queued := all(one.name() != CANCEL_TICKET.name for one in request.inputs()):

@@ -12,7 +12,7 @@ from triptych_backend.arrays import Tensors
 from triptych_backend.edge.convert import make_error, make_response
 from triptych_backend.edge.shared_memory import make_room
 from triptych_backend.stages.inputs import byte_size
-from triptych_contract.errors import RAN_OUT, Overloaded, RequestError
+from triptych_contract.errors import RequestError
 from triptych_contract.tensors import TensorSpec
 
 _log = logging.getLogger(__name__)
@@ -22,8 +22,8 @@ _SETTLE_S = 0.1
 class TritonReply:
     """Keeps the response sender alone: holding the request would hold its shared memory.
 
-    `on_end` gets the outcome once the stage has let go of the request, which after a timeout is
-    later than the caller's answer.
+    `on_end` gets the outcome once the stage has let go of the request, which after `end_early`
+    is later than the caller's answer.
     """
 
     def __init__(
@@ -36,7 +36,8 @@ class TritonReply:
         self._outputs = outputs
         self._on_end = on_end
         self._lock = threading.Lock()
-        self._expired = self._streamed = False
+        self._early_outcome: str | None = None
+        self._streamed = False
 
     def send(self, outputs: Tensors, final: bool = True) -> None:
         response = make_response(outputs, self._outputs)
@@ -55,13 +56,14 @@ class TritonReply:
         except Exception:
             _log.exception("an error could not be sent")
 
-    def expire(self) -> None:
+    def end_early(self, error: RequestError, outcome: str) -> None:
         """From now on it reads as cancelled, which stops its work."""
         with self._lock:
             sender, self._sender = self._sender, None
-            self._expired |= sender is not None
+            if sender is not None:
+                self._early_outcome = outcome
         if sender is not None:
-            self._send_last(sender, make_error(Overloaded(RAN_OUT)))
+            self._send_last(sender, make_error(error))
 
     def cancelled(self) -> bool:
         # Triton frees what `is_cancelled` reads once the final response has gone.
@@ -71,7 +73,7 @@ class TritonReply:
     def _end(self, response: Any, outcome: str) -> None:
         with self._lock:
             sender, self._sender = self._sender, None
-        self._on_end(self, "timeout" if self._expired else outcome)
+        self._on_end(self, self._early_outcome or outcome)
         if sender is not None:
             self._send_last(sender, response)
 

@@ -44,7 +44,7 @@ spec:
             httpGet: {path: /health, port: api}
             periodSeconds: 2
             timeoutSeconds: 5
-          # `serve` restarts Triton by itself, so this asks only whether `serve` is there.
+          # `serve` restarts Triton and the API by itself, so this asks only whether it holds the port.
           livenessProbe:
             tcpSocket: {port: api}
 ---

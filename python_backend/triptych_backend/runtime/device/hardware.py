@@ -14,6 +14,7 @@ from triptych_backend.runtime import memory
 from triptych_backend.runtime.cores import usable_cores
 from triptych_backend.runtime.protocol import DeviceLost, Export
 from triptych_contract.errors import TriptychError
+from triptych_contract.notices import DEVICE
 from triptych_contract.settings import Settings
 
 Result = TypeVar("Result")
@@ -35,10 +36,17 @@ def open_device(settings: Settings) -> "Device":
 def on_the_device(export: Export) -> Iterator["Device"]:
     """Loading happens inside this, and is over when it ends."""
     manifest, settings = export.manifest, export.settings
-    if manifest.build.gpu and not manifest.build.tensorrt and not gpu_name():
-        _log.warning("%s was exported on a GPU and sees none, so runs on the CPU", manifest.name)
+    # An engine cannot run on the CPU at all, and says so when it is opened.
+    needs_gpu = manifest.build.gpu and not (manifest.build.tensorrt or settings.cpu_fallback)
+    if needs_gpu and not gpu_name():
+        raise TriptychError(
+            f"{manifest.name} was exported for a GPU ({manifest.build.gpu}), and torch can use "
+            "none here; check the driver and CUDA_VISIBLE_DEVICES (Docker: --gpus all), or run it "
+            "on the CPU with --set cpu_fallback=1"
+        )
     gc.collect()  # Captured steps lie in reference cycles, and the gate loads try after try.
     device = open_device(settings)
+    _log.info("%s%s %s", DEVICE, manifest.name, device.name)
     try:
         with device.active():
             yield device

@@ -1,0 +1,25 @@
+"""The front's process, as the supervisor starts it."""
+
+from triptych.front.app import Front
+from triptych.front.connections import http_server
+from triptych.server.children import inherited
+
+_DRAIN_S = 2
+
+
+def main() -> None:
+    config, listeners = inherited()
+    _, metrics = listeners
+    server = http_server(
+        Front(config, metrics.getsockname()[1]),
+        listeners,
+        files_per_connection=2,  # The caller's, and one to Triton.
+        lifespan="off",
+        server_header=False,
+        timeout_graceful_shutdown=_DRAIN_S,
+    )
+    server.run(listeners)
+
+
+if __name__ == "__main__":
+    main()

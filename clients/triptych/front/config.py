@@ -1,0 +1,20 @@
+"""What the supervisor tells the front."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from triptych.front.access import Access
+from triptych.server.ports import Ports
+
+
+@dataclass(frozen=True)
+class FrontConfig:
+    """`triton` and `secret` are Triton's private ports, and what they ask for."""
+
+    triton: Ports
+    secret: str
+    access: Access
+    shared_memory: bool
+    max_body_bytes: int
+    max_held_bytes: int
+    hang_ups: Path

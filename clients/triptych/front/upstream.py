@@ -1,0 +1,92 @@
+"""Connections to Triton's private HTTP ports.
+
+A general HTTP client takes more of the processor for a request than the rest of the front does.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping, Sequence
+
+import httptools
+
+_READ_BYTES = 256 * 2**10
+_MAX_IDLE = 256
+_PASSED_HEADERS = (
+    b"content-type",
+    b"content-length",
+    b"content-encoding",
+    b"inference-header-content-length",
+)
+
+
+class Response:
+    """What has come of it so far. Its `on_` methods are the parser's."""
+
+    def __init__(self) -> None:
+        self.status = 0
+        self.headers: dict[bytes, bytes] = {}
+        self.complete = False
+        self.reusable = False
+        self._pieces: list[bytes] = []
+        self.parser = httptools.HttpResponseParser(self)
+
+    def take_body(self) -> bytes:
+        body = b"".join(self._pieces)
+        self._pieces.clear()
+        return body
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() in _PASSED_HEADERS:
+            self.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        self.status = self.parser.get_status_code()
+        self.reusable = self.parser.should_keep_alive()
+
+    def on_body(self, body: bytes) -> None:
+        self._pieces.append(body)
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+        del self.parser  # It refers back to this.
+
+
+class Upstream:
+    def __init__(self, host: str, port: int, secret: str) -> None:
+        self._address = host, port
+        self._own_headers = {"host": host, "authorization": secret}
+        self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+
+    async def request(
+        self, method: str, path: str, headers: Mapping[str, str], body: Sequence[bytes | memoryview]
+    ) -> AsyncGenerator[Response, None]:
+        """Yields the response once it has its headers, and again whenever it has grown."""
+        headers = {**headers, **self._own_headers, "content-length": str(sum(map(len, body)))}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        reader, writer = await self._connect()
+        response = Response()
+        try:
+            writer.writelines([f"{method} {path} HTTP/1.1\r\n{lines}\r\n".encode(), *body])
+            while not response.complete:
+                if not (data := await reader.read(_READ_BYTES)):
+                    raise ConnectionResetError("Triton closed the connection")
+                response.parser.feed_data(data)
+                if response.status:
+                    yield response
+        finally:
+            if response.complete and response.reusable and len(self._idle) < _MAX_IDLE:
+                self._idle.append((reader, writer))
+            else:
+                writer.close()
+
+    def close(self) -> None:
+        while self._idle:
+            _, writer = self._idle.pop()
+            writer.close()
+
+    async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        while self._idle:
+            reader, writer = self._idle.pop()
+            if not (reader.at_eof() or writer.is_closing()):
+                return reader, writer
+            writer.close()
+        return await asyncio.open_connection(*self._address, limit=_READ_BYTES)
