@@ -10,19 +10,18 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from benchmarks.host_time import host_milliseconds
+from triptych.bench.replicas import Running, replica
 from triptych.bench.run import NAME, SOURCE, fresh_prompts, prose_ids
 from triptych.bench.workloads import NEW_TOKENS, PROMPT_TOKENS
 from triptych.client import Client
-from triptych.server.ports import Ports
 from triptych.server.repositories import cached_export
-from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import default_name
 from triptych_export import STARTER
 from triptych_export.samples import drawings
@@ -32,26 +31,12 @@ _LONG_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Prompt tokens, clients and requests.
 _LOADS = ((PROMPT_TOKENS, 1, 4), (PROMPT_TOKENS, 16, 32), (512, 8, 8))
 _SAMPLED: dict[str, Any] = {"temperature": 0.8, "ignore_eos": True}
-_START_S = 120
 
 Figures = dict[str, list[float]]
 
 
-@contextmanager
-def _serving(python: str, repository: Path) -> Iterator[Client]:
-    ports = Ports.free()
-    flags = [f"--{kind}-port={getattr(ports, kind)}" for kind in ("http", "grpc", "metrics")]
-    command = [python, "-P", "-m", "triptych", "serve", str(repository), *flags, "--api-port=0"]
-    with subprocess.Popen(command) as server, Client(ports.url(ports.grpc), 600) as client:
-        try:
-            deadline = time.monotonic() + _START_S
-            while not client.is_ready():
-                if server.poll() is not None or time.monotonic() > deadline:
-                    raise TriptychError(f"{python} did not serve {repository}")
-                time.sleep(0.2)
-            yield client
-        finally:
-            server.terminate()
+def _client_of(server: Running) -> Client:
+    return Client(server.address("grpc"), 600)
 
 
 def _tokens_per_s(client: Client, prompts: list[list[int]], clients: int) -> float:
@@ -72,9 +57,11 @@ def beside_a_baseline(baseline: str, rounds: int) -> Figures:
         repository = Path(stack.enter_context(tempfile.TemporaryDirectory()), "models")
         export = [baseline, "-P", "-m", "triptych", "export", SOURCE, "--out", str(repository)]
         subprocess.run(export, check=True, stdout=sys.stderr)
-        clients = [
-            stack.enter_context(_serving(one, repository)) for one in (sys.executable, baseline)
+        servers = [
+            stack.enter_context(replica(repository, python=one))
+            for one in (sys.executable, baseline)
         ]
+        clients = [stack.enter_context(_client_of(server)) for server in servers]
         for number, (length, at_once, count) in itertools.product(range(-1, rounds), _LOADS):
             prompts = list(draw(count, length))
             order = (0, 1) if number % 2 else (1, 0)
@@ -103,7 +90,7 @@ def first_tokens_of_samples(rounds: int) -> Figures:
         "400 tokens": {"prompt": prose_ids()[:400]},
         "an image": {"image": drawings.stop_sign()},
     }
-    with _serving(sys.executable, cached_export(STARTER)) as client:
+    with replica(cached_export(STARTER)) as server, _client_of(server) as client:
         for number, (name, request) in itertools.product(range(-1, rounds), cases.items()):
             one, many = (
                 _first_tokens_s(client, STARTER, n, cache_salt=str(random.random()), **request)
@@ -128,7 +115,8 @@ def steps_behind_large_requests(rounds: int) -> Figures:
     for name, requests in cases.items():
         with (
             ThreadPoolExecutor(len(requests) + 1) as pool,
-            _serving(sys.executable, cached_export(_LONG_SOURCE)) as client,
+            replica(cached_export(_LONG_SOURCE)) as server,
+            _client_of(server) as client,
         ):
             for request in requests:
                 pool.submit(list, client.stream(model, "Once upon a time", **request))

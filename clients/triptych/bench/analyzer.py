@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from triptych.progress import say
+from triptych.transport.connection import GRPC_KEY_HEADER
 from triptych_contract.errors import TriptychError
 from triptych_contract.folders import cache_folder
 
@@ -57,13 +58,20 @@ def _download(program: Path) -> None:
 
 
 def sweep(
-    url: str, model: str, inputs: Path, streams: bool, levels: Sequence[int], requests: int
+    url: str,
+    key: str,
+    model: str,
+    inputs: Path,
+    streams: bool,
+    levels: Sequence[int],
+    requests: int,
 ) -> list[dict[str, float]]:
     """`requests` is each client's share. A stream's latency runs to its last piece."""
     (program, environment), points = find_analyzer(), []
     for clients in levels:
         with tempfile.TemporaryDirectory() as scratch:
             command = [program, "-m", model, "-u", url, "-i", "grpc", "--input-data", str(inputs)]
+            command += ["-H", f"{GRPC_KEY_HEADER}:{key}"]
             command += ["--async", "--streaming"] * streams
             command += [
                 "--concurrency-range",

@@ -63,7 +63,7 @@ def measure(name: str, workload: Workload, folder: Path, rounds: int) -> Iterato
     system = f"{manifest.runtime} {manifest.precisions['language_model']}"
     ports, began = Ports.free(), time.monotonic()
     with TritonServer([folder / "models"], ports, {"image_cache_bytes": 0}) as server:
-        facts = {"start_s": time.monotonic() - began, "notices": list(server.notices)}
+        facts = {"start_s": time.monotonic() - began, "notices": list(server.log.notices)}
         for load in workload.loads:
             requests = [load.draw(generator) for _ in range(1 + rounds)]
             _, *timed = streams.run_rounds(ports.url(ports.grpc), _NAME, requests, load.clients)

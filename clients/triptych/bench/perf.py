@@ -1,12 +1,15 @@
 """Throughput against latency for every model of some repositories, on a server of our own."""
 
 import json
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from triptych.bench.analyzer import sweep
+from triptych.front.access import Access
+from triptych.server.guarding import Policy
 from triptych.server.ports import Ports
 from triptych.server.process import TritonServer
 from triptych.server.repositories import resolve
@@ -36,14 +39,16 @@ def run_perf(sources: Sequence[str], levels: Sequence[int], requests: int, out: 
             "these exports have no input files for perf_analyzer; export them again"
         )
     out.mkdir(parents=True, exist_ok=True)
+    # Not the user's own key, since perf_analyzer takes it on its command line.
+    key = secrets.token_hex()
     # The input files' few pictures come round again.
-    with TritonServer(list(repositories), ports, {"image_cache_bytes": 0}):
+    with TritonServer(list(repositories), ports, {"image_cache_bytes": 0}, Policy(Access(key))):
         for name, workload, path in runs:
             role, count = (
                 layout.PERF_WORKLOADS[workload],
                 requests * _MORE_REQUESTS.get(workload, 1),
             )
-            points = sweep(ports.url(ports.grpc), name + role, path, not role, levels, count)
+            points = sweep(ports.url(ports.grpc), key, name + role, path, not role, levels, count)
             curves[title := f"{name}: {workload}"] = points
             for point in points:
                 print(f"{title:<32}{_LINE.format(**point)}", flush=True)

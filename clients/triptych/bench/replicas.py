@@ -39,9 +39,12 @@ class Running:
 
 
 @contextmanager
-def replica(repository: Path, *flags: str, core: int | None = None) -> Iterator[Running]:
+def replica(
+    repository: Path, *flags: str, core: int | None = None, python: str = sys.executable
+) -> Iterator[Running]:
+    """`triptych serve` on free ports. `python` may be another install's."""
     ports = _free_ports()
-    command = [sys.executable, "-P", "-m", "triptych", "serve", str(repository), *flags]
+    command = [python, "-P", "-m", "triptych", "serve", str(repository), *flags]
     command += [f"--{kind}-port={port}" for kind, port in ports.items()]
     with _running(
         command if core is None else ["taskset", "-c", str(core), *command], ports
