@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.host_time import host_milliseconds
-from triptych.bench.replicas import Running, replica
-from triptych.bench.run import NAME, SOURCE, fresh_prompts, prose_ids
-from triptych.bench.workloads import NEW_TOKENS, PROMPT_TOKENS
+from benchmarks.replicas import Running, replica
+from benchmarks.run import NAME, SOURCE, fresh_prompts, prose_ids
+from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS
 from triptych.client import Client
-from triptych.server.repositories import cached_export
+from triptych.launcher.repositories import cached_export
 from triptych_contract.manifest import default_name
 from triptych_export import STARTER
 from triptych_export.samples import drawings

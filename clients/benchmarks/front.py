@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from triptych.bench.replicas import Running, replica
+from benchmarks.replicas import Running, replica
 from triptych.front.upstream import Upstream
-from triptych.server.ports import Ports
+from triptych.launcher.ports import Ports
 from triptych_contract.errors import TriptychError
 
 _SOURCES = {"encoder": "sentence-transformers/all-MiniLM-L6-v2", "gpt2": "openai-community/gpt2"}

@@ -21,15 +21,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from benchmarks import gpu
 from benchmarks.gpu_step import ROW
-from triptych.bench import gpu
-from triptych.bench.gpu_workloads import WORKLOADS
+from benchmarks.gpu_workloads import WORKLOADS
 from triptych_backend.runtime.cores import usable_cores
 from triptych_backend.runtime.device.hardware import gpu_name
 
 _ROOT = Path(__file__).parents[2]
 # The quickest first. Other test files import packages that an offline machine may lack.
-TEST_PATHS = ("tests/runtimes/test_kernels.py", "tests/gpu")
+TEST_PATHS = ("tests/backend/runtime/test_kernels.py", "tests/gpu")
 _PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu", "-p", "no:cacheprovider"]
 _OUTCOME = re.compile(r"^(\S+::.+?) (PASSED|FAILED|ERROR|SKIPPED)\b", re.MULTILINE)
 _MOST_TEST_PROCESSES = 8

@@ -11,8 +11,8 @@ _ROUNDS = 2
 
 def main() -> int:
     # Each of the load's processes imports this module again, and must not wait for torch.
-    from triptych.bench import gpu
-    from triptych.bench.gpu_workloads import WORKLOADS, tiny_workload
+    from benchmarks import gpu
+    from benchmarks.gpu_workloads import WORKLOADS, tiny_workload
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=["prepare", "gate", "measure"])

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from triptych.server.ports import API_PORT, Ports
+from triptych.launcher.ports import API_PORT, Ports
 from triptych_contract.errors import TriptychError
 from triptych_contract.folders import cache_folder
 
@@ -71,7 +71,7 @@ def _packages() -> Verdict:
 
 
 def _triton() -> Verdict:
-    from triptych.server.binary import triton_command
+    from triptych.launcher.binary import triton_command
 
     with tempfile.TemporaryDirectory() as scratch:
         (program, *_), environment = triton_command(Path(scratch))

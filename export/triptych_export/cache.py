@@ -8,8 +8,8 @@ from pathlib import Path
 from triptych_contract.digests import digest_of
 from triptych_contract.folders import cache_folder
 from triptych_contract.manifest import default_name, exports_in
-from triptych_export.processor import has_int8_dot_products
 from triptych_export.progress import say
+from triptych_export.quantization.processor import has_int8_dot_products
 from triptych_export.revisions import exporter_revision, source_revision
 from triptych_export.staging import finish_interrupted_export
 

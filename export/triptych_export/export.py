@@ -22,9 +22,9 @@ from triptych_contract.render import render
 from triptych_contract.runtimes import PRECISIONS, RUNTIMES, TORCH
 from triptych_contract.settings import Settings
 from triptych_export import targets
-from triptych_export.deepseek.part import PagePart
 from triptych_export.encoders.part import EncoderPart
 from triptych_export.encoders.tracing import Untraceable
+from triptych_export.families.deepseek.part import PagePart
 from triptych_export.gate.checks import Gate
 from triptych_export.gate.compare import CLASS_GAP, RELATIVE_ERROR
 from triptych_export.gate.encoder import EncoderGate

@@ -5,13 +5,13 @@ from torch import nn
 
 from triptych_contract import layout
 from triptych_contract.runtimes import RuntimeSpec
-from triptych_export.blip2 import Matching
 from triptych_export.bridge.stored import Bridge
-from triptych_export.deepseek.opening import PageReader
-from triptych_export.families import VisionTower
-from triptych_export.graphs.description import GraphSpec, Inputs
-from triptych_export.graphs.writer import Shape
-from triptych_export.language_models import LanguageModel
+from triptych_export.families.blip2 import Matching
+from triptych_export.families.deepseek.opening import PageReader
+from triptych_export.families.language_models import LanguageModel
+from triptych_export.families.towers import VisionTower
+from triptych_export.lowering.description import GraphSpec, Inputs
+from triptych_export.lowering.writer import Shape
 from triptych_export.weights import Network
 
 _GRID = ("lines", "columns")

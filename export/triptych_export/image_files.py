@@ -4,7 +4,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from triptych_backend.media import images
+from triptych_backend.inputs import images
 from triptych_contract.errors import TriptychError
 from triptych_contract.settings import Settings
 

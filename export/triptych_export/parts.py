@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triptych_backend.media.images import to_pixel_values
+from triptych_backend.inputs.images import to_pixel_values
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest
 from triptych_export import samples
-from triptych_export.blip2 import Matching
 from triptych_export.bridge.stored import Bridge
-from triptych_export.families import VisionTower
+from triptych_export.families.blip2 import Matching
+from triptych_export.families.towers import VisionTower
 from triptych_export.gate.texts import Sample, after_image, as_sample, token_windows
 from triptych_export.graph_specs import bridge_graphs, language_graphs, matching_graphs, tower_graph
-from triptych_export.graphs.calibration import ChannelSizes, blend, calibrate
-from triptych_export.graphs.description import GraphSpec, Precision
-from triptych_export.graphs.int8 import Int8
-from triptych_export.processor import mixed_rows_pay
+from triptych_export.lowering.description import GraphSpec, Precision
 from triptych_export.progress import say
+from triptych_export.quantization.calibration import ChannelSizes, blend, calibrate
+from triptych_export.quantization.int8 import Int8
+from triptych_export.quantization.processor import mixed_rows_pay
 from triptych_export.samples.drawings import calibration_pictures
 from triptych_export.sources import Source
 from triptych_export.targets import write_graph

@@ -6,14 +6,15 @@ from pathlib import Path
 
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import LanguageSpec, MatchingSpec, Origin, VisionSpec
-from triptych_export import STARTER, STARTER_FOLDER, blip2
+from triptych_export import STARTER, STARTER_FOLDER
 from triptych_export.bridge import stored
 from triptych_export.bridge.description import DESCRIPTION
 from triptych_export.checkpoint import Checkpoint, open_checkpoint
-from triptych_export.deepseek.layouts import is_deepseek_ocr2
-from triptych_export.deepseek.opening import PageReader, open_deepseek
 from triptych_export.encoders.source import Encoder, open_encoder
-from triptych_export.language_models import LanguageModel, generates, open_alone
+from triptych_export.families import blip2
+from triptych_export.families.deepseek.layouts import is_deepseek_ocr2
+from triptych_export.families.deepseek.opening import PageReader, open_deepseek
+from triptych_export.families.language_models import LanguageModel, generates, open_alone
 from triptych_export.poolers.colbert import refuse_colbert
 from triptych_export.poolers.pooler import Body
 from triptych_export.revisions import bridge_revision, checkpoint_revision

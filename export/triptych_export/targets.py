@@ -14,9 +14,9 @@ from triptych_contract.runtimes import ONNX_RUNTIME, RUNTIMES, TENSORRT, TORCH
 from triptych_contract.settings import Settings
 from triptych_contract.step_shapes import EncoderShapes, StepShapes, buckets
 from triptych_export.engines.building import Range, build_engine, installed_tensorrt
-from triptych_export.graphs.cpu import CpuLowering
-from triptych_export.graphs.description import GraphSpec, Precision
-from triptych_export.graphs.tensorrt import TensorRtLowering
+from triptych_export.lowering.cpu import CpuLowering
+from triptych_export.lowering.description import GraphSpec, Precision
+from triptych_export.lowering.tensorrt import TensorRtLowering
 from triptych_export.progress import say
 from triptych_models import saved
 

@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from triptych_contract.errors import TriptychError
-from triptych_models import ops
-from triptych_models.experts import Experts
-from triptych_models.flow import Flow, FlowConfig
-from triptych_models.gpt2 import Gpt2, Gpt2Config
-from triptych_models.llama import Llama, LlamaConfig
-from triptych_models.matching import ImageBranch, Matcher, MatchingConfig, TextBranch
-from triptych_models.qformer import QFormer, QFormerConfig
-from triptych_models.sam import Sam, SamConfig
-from triptych_models.t5 import T5Config, T5Decoder, T5Encoder
-from triptych_models.vit import Vit, VitConfig
+from triptych_models.families.flow import Flow, FlowConfig
+from triptych_models.families.gpt2 import Gpt2, Gpt2Config
+from triptych_models.families.llama import Llama, LlamaConfig
+from triptych_models.families.matching import ImageBranch, Matcher, MatchingConfig, TextBranch
+from triptych_models.families.qformer import QFormer, QFormerConfig
+from triptych_models.families.sam import Sam, SamConfig
+from triptych_models.families.t5 import T5Config, T5Decoder, T5Encoder
+from triptych_models.families.vit import Vit, VitConfig
+from triptych_models.layers import ops
+from triptych_models.layers.experts import Experts
 
 _SHARD_BYTES = 2**29
 _FAMILIES: dict[str, tuple[Callable[..., nn.Module], type]] = {

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from triptych_contract.errors import TriptychError
-from triptych_models.rotary import Rotate
+from triptych_models.layers.rotary import Rotate
 from triptych_models.saved import FloatTypes
 
 _BY_OUTPUTS = ("up", "gate", "vocab")

@@ -12,7 +12,7 @@ import pytest
 
 from support.serving import wait_until
 from triptych import TriptychError
-from triptych.server.reloading import reload_export
+from triptych.launcher.reloading import reload_export
 
 HOOKS = """import schemathesis
 

@@ -7,8 +7,8 @@ import pytest
 from huggingface_hub import constants
 
 from support import tiny
-from triptych.server import repositories
-from triptych.server.repositories import cached_export, resolve
+from triptych.launcher import repositories
+from triptych.launcher.repositories import cached_export, resolve
 from triptych_contract.manifest import read_manifest
 from triptych_export import cache, revisions
 from triptych_export.export import ExportOptions, export

@@ -14,16 +14,17 @@ from support.encoders import SEQUENCE
 from support.serving import run_cli
 from triptych import TriptychError
 from triptych_contract.manifest import read_manifest
-from triptych_export import language_models, parts, samples
+from triptych_export import parts, samples
 from triptych_export.checkpoint import open_checkpoint
 from triptych_export.export import ExportOptions, export
+from triptych_export.families import language_models
 from triptych_export.gate import compare
 from triptych_export.gate.checks import token_windows
 from triptych_export.gate.prompts import prompt_ids
 from triptych_export.gate.verify import verify
-from triptych_export.graphs import cpu
-from triptych_export.graphs.description import GraphSpec, Precision
-from triptych_export.graphs.int8 import Int8
+from triptych_export.lowering import cpu
+from triptych_export.lowering.description import GraphSpec, Precision
+from triptych_export.quantization.int8 import Int8
 from triptych_export.sources import open_source
 
 

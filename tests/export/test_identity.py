@@ -9,9 +9,9 @@ import pytest
 from support import encoders, tiny
 from triptych import TriptychError
 from triptych_export import export as exporting
-from triptych_export import processor
 from triptych_export.checkpoint import open_checkpoint
 from triptych_export.export import ExportOptions, export
+from triptych_export.quantization import processor
 from triptych_export.sampling_defaults import read_sampling_defaults
 
 QUICK = ExportOptions(precision="fp32", skip_verify=True)

@@ -13,7 +13,7 @@ import pytest
 from support import tiny
 from support.serving import CLI, served
 from triptych import TriptychError
-from triptych.server.repositories import resolve
+from triptych.launcher.repositories import resolve
 from triptych_contract.manifest import exports_in, read_manifest
 from triptych_contract.render import render
 from triptych_export import staging

@@ -19,7 +19,7 @@ from support.encoders import SEQUENCE, Reference
 from support.oracle import Oracle, error, unit
 from support.serving import api_for, served
 from triptych import InvalidRequest, TriptychError
-from triptych.server.repositories import resolve
+from triptych.launcher.repositories import resolve
 from triptych_contract.identity import compute_export_id, export_id_of
 from triptych_contract.manifest import FORMAT_VERSION, SUFFIX, read_manifest
 from triptych_export.bridge.stored import open_bridge

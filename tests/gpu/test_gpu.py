@@ -18,7 +18,7 @@ from triptych_export.engines.building import installed_tensorrt
 from triptych_export.export import ExportOptions, export
 from triptych_export.samples import drawings, random_weights
 from triptych_export.sources import open_source
-from triptych_models.gpt2 import Gpt2Config
+from triptych_models.families.gpt2 import Gpt2Config
 
 pytestmark = pytest.mark.gpu
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.memory import high_water_bytes
 from support.serving import child_of, file_of, serving
 from triptych import Client, InvalidRequest
-from triptych.bench.memory import high_water_bytes
 
 MIB = 2**20
 MARGIN = 200 * 10**6

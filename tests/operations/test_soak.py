@@ -8,10 +8,10 @@ from statistics import median
 
 import pytest
 
+from benchmarks.memory import resident_bytes
 from support.serving import Served, child_of, is_ready, serving, wait_until
 from support.soaking import SECRET, Soak
 from triptych import AsyncClient, Generation, Overloaded
-from triptych.bench.memory import resident_bytes
 
 
 def idle_and_empty(server):

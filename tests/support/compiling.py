@@ -18,8 +18,8 @@ from triptych_backend.runtime.torch.kernels.experts import GroupedExperts
 from triptych_backend.runtime.torch.kernels.gating import silu_gate
 from triptych_backend.runtime.torch.kernels.norms import AddNorm
 from triptych_backend.runtime.torch.kernels.sampling import race
-from triptych_models.experts import Experts
-from triptych_models.ops import CausalAttention
+from triptych_models.layers.experts import Experts
+from triptych_models.layers.ops import CausalAttention
 
 # Heads, key heads, head size, whether it rotates, and type: GPT-2, Llama 1B, OPT-2.7B and Qwen2-7B.
 ATTENTION = [

@@ -11,7 +11,7 @@ from triptych_backend.runtime.attention.tiles import TILE_FIELDS
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.runtime.torch.kernels import gating
 from triptych_backend.runtime.torch.kernels.norms import AddNorm
-from triptych_models.rotary import Rotate
+from triptych_models.layers.rotary import Rotate
 
 
 def _attend(self, op, qkv, rotation=None):

@@ -18,10 +18,10 @@ import psutil
 import pytest
 
 from triptych import Client
-from triptych.api.running import running_api
 from triptych.front.access import Access
-from triptych.server.ports import Ports
-from triptych.server.process import TritonServer
+from triptych.launcher.ports import Ports
+from triptych.launcher.process import TritonServer
+from triptych.openai_api.running import running_api
 
 CLI = [sys.executable, "-m", "triptych"]
 

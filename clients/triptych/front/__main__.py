@@ -2,7 +2,7 @@
 
 from triptych.front.app import Front
 from triptych.front.connections import http_server
-from triptych.server.children import inherited
+from triptych.launcher.children import inherited
 
 _DRAIN_S = 2
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from triptych.front.bodies import decompress
 from triptych.front.refusal import Refusal, invalid
 from triptych.front.routes import Route
-from triptych.server.children import end_with_parent
+from triptych.launcher.children import end_with_parent
 from triptych_contract.errors import quote
 
 JSON_LENGTH = "inference-header-content-length"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triptych.front.access import Access
-from triptych.server.ports import Ports
+from triptych.launcher.ports import Ports
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from triptych_backend.media.images import to_pixel_values
-from triptych_export.families import VisionTower
+from triptych_backend.inputs.images import to_pixel_values
+from triptych_export.families.towers import VisionTower
 from triptych_export.image_files import read_image
 from triptych_export.progress import track
 from triptych_export.revisions import checkpoint_revision

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from triptych_models.gpt2 import Gpt2
+from triptych_models.families.gpt2 import Gpt2
 
 Caption = tuple[int, ...]
 _MAX_RIVALS = 256

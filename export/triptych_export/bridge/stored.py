@@ -9,16 +9,16 @@ import torch
 from safetensors.torch import save
 
 from triptych_export.bridge.description import DESCRIPTION, FORMAT_VERSION, Frozen, read_description
-from triptych_export.families import (
+from triptych_export.families.towers import (
     LanguageModel,
     VisionTower,
     open_language_model,
     open_vision_tower,
 )
 from triptych_export.weights import Network, WeightFiles, check_weights
-from triptych_models import qformer
 from triptych_models.configs import read_config
-from triptych_models.qformer import Projection, QFormer
+from triptych_models.families import qformer
+from triptych_models.families.qformer import Projection, QFormer
 
 WEIGHTS = "bridge.safetensors"
 

@@ -11,12 +11,12 @@ from triptych_export import samples, targets
 from triptych_export.encoders.rewriting import TracedGraph
 from triptych_export.encoders.source import Encoder
 from triptych_export.encoders.tracing import trace_encoder
-from triptych_export.graphs.calibration import ChannelSizes
-from triptych_export.graphs.description import Precision
-from triptych_export.graphs.int8 import Int8
+from triptych_export.lowering.description import Precision
 from triptych_export.parts import Recipe
-from triptych_export.processor import groups_pay, mixed_rows_pay
 from triptych_export.progress import say
+from triptych_export.quantization.calibration import ChannelSizes
+from triptych_export.quantization.int8 import Int8
+from triptych_export.quantization.processor import groups_pay, mixed_rows_pay
 from triptych_export.tokenizer import write_tokenizer
 
 

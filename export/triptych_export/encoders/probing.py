@@ -9,7 +9,7 @@ from torch import Tensor
 
 from triptych_backend.engine.encoding import Tokens, padded
 from triptych_contract.manifest import EncoderSpec
-from triptych_models.any_encoder import AnyEncoder
+from triptych_models.families.any_encoder import AnyEncoder
 
 # Well above fp32's rounding, and well below the gate's limit.
 _SAME = 3e-5

@@ -21,7 +21,7 @@ from triptych_export.poolers.pooler import Body
 from triptych_export.poolers.sentence_folder import apply_lower_case
 from triptych_export.progress import say
 from triptych_export.tokenizer import chat_format, open_tokenizer, stated_length
-from triptych_models.any_encoder import AUTO_CLASSES, AnyEncoder
+from triptych_models.families.any_encoder import AUTO_CLASSES, AnyEncoder
 
 transformers.utils.logging.disable_progress_bar()
 

@@ -19,7 +19,7 @@ from triptych_backend.runtime.device.hardware import Device
 from triptych_backend.runtime.tensorrt.engine import Port
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Manifest
-from triptych_export.graphs.writer import ONNX_TYPES
+from triptych_export.lowering.writer import ONNX_TYPES
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TORCH_TYPES = {code: dtype for dtype, code in ONNX_TYPES.items()} | {

@@ -14,17 +14,17 @@ import transformers
 from jinja2 import TemplateError
 from PIL import Image
 
-from triptych_backend.arrays import Tensors
-from triptych_backend.stages.chat import Chat
-from triptych_backend.stages.context import Context
-from triptych_backend.stages.inputs import Inputs, strings
-from triptych_backend.stages.items import Item
-from triptych_backend.stages.prompts import Prompts
+from triptych_backend.arrays import Tensors, strings
+from triptych_backend.context import Context
+from triptych_backend.inputs.chat import Chat
+from triptych_backend.inputs.items import Item
+from triptych_backend.inputs.prompts import Prompts
+from triptych_backend.inputs.request import Inputs
 from triptych_contract.errors import InvalidRequest, quote
 from triptych_contract.manifest import Manifest, Measurement
 from triptych_contract.settings import Settings
-from triptych_export import blip2
 from triptych_export.checkpoint import Checkpoint
+from triptych_export.families import blip2
 from triptych_export.gate import streamed
 from triptych_export.progress import say
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from triptych_export.bridge.stored import WEIGHTS, Bridge
 from triptych_export.checkpoint import Checkpoint
-from triptych_export.families import VisionTower
+from triptych_export.families.towers import VisionTower
 from triptych_export.gate import streamed
 from triptych_export.poolers.classifier import head_task
 from triptych_export.weights import WeightFiles

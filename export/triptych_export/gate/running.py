@@ -9,8 +9,8 @@ import numpy as np
 from PIL.Image import Image
 
 from triptych_backend.arrays import Floats
-from triptych_backend.media.images import to_pixel_values
-from triptych_backend.media.pages import to_page
+from triptych_backend.inputs.images import to_pixel_values
+from triptych_backend.inputs.pages import to_page
 from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.matching import MatchingNetworks

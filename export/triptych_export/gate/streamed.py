@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 
 from triptych_contract.errors import TriptychError
 from triptych_export.checkpoint import Checkpoint
-from triptych_export.deepseek.layouts import expert_names, makers_name
+from triptych_export.families.deepseek.layouts import expert_names, makers_name
 from triptych_export.weights import WeightFiles
 
 MOST_RESIDENT_BYTES = 2 * 2**30

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
 
 from triptych_export.progress import say
-from triptych_models import flow, gpt2, llama, opt, qformer, sam, vit
+from triptych_models.families import flow, gpt2, llama, opt, qformer, sam, vit
 from triptych_models.weight_map import WeightMap
 
 VIT_G = vit.VIT_G

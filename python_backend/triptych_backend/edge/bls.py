@@ -5,7 +5,7 @@ import triton_python_backend_utils as pb_utils
 from triptych_backend.arrays import Tensors
 from triptych_backend.edge.convert import make_tensors, read_tensors, salt_as_request_id
 from triptych_backend.edge.holding import Holder
-from triptych_backend.stages.inputs import byte_size
+from triptych_backend.inputs.request import byte_size
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InternalError, Overloaded, RequestError, from_wire
 from triptych_contract.identity import ANOTHER_EXPORT, EXPORT_ID

@@ -10,8 +10,8 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from triptych_backend.arrays import strings
 from triptych_backend.edge.convert import make_tensors
-from triptych_backend.stages.inputs import strings
 from triptych_contract.identity import DESCRIBE
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from triptych_backend.arrays import Tensors
+from triptych_backend.context import Context, Reply
 from triptych_backend.edge.bls import Caller
 from triptych_backend.edge.convert import (
     make_error,
@@ -23,9 +24,8 @@ from triptych_backend.edge.ledger import Ledger
 from triptych_backend.edge.metrics import MetricsPublisher
 from triptych_backend.edge.process import exit_when_the_device_is_lost, take_gpus
 from triptych_backend.edge.reply import TritonReply
-from triptych_backend.stages.context import Context, Reply
-from triptych_backend.stages.inputs import byte_size
-from triptych_backend.stages.workers import as_request_error
+from triptych_backend.inputs.request import byte_size
+from triptych_backend.workers import as_request_error
 from triptych_contract import layout
 from triptych_contract.errors import RequestError, TriptychError
 from triptych_contract.identity import describe, export_id_of

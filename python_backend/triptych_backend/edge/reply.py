@@ -11,7 +11,7 @@ import triton_python_backend_utils as pb_utils
 from triptych_backend.arrays import Tensors
 from triptych_backend.edge.convert import make_error, make_response
 from triptych_backend.edge.shared_memory import make_room
-from triptych_backend.stages.inputs import byte_size
+from triptych_backend.inputs.request import byte_size
 from triptych_contract.errors import RequestError
 from triptych_contract.tensors import TensorSpec
 

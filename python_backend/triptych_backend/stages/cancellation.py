@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from triptych_backend.arrays import Tensors
-from triptych_backend.stages.context import Context, Reply
+from triptych_backend.context import Context, Reply
 from triptych_contract import layout
 from triptych_contract.errors import RequestError
 from triptych_contract.tensors import CANCEL_TICKET, TICKET

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from triptych_backend.arrays import Floats, Tensors
-from triptych_backend.media.pages import from_page
+from triptych_backend.arrays import Floats, Tensors, strings
+from triptych_backend.context import Context, Reply
+from triptych_backend.inputs.encode_options import read_task
+from triptych_backend.inputs.encode_request import EncodeReader, encode_outputs
+from triptych_backend.inputs.items import Item, Picture, pieces
+from triptych_backend.inputs.pages import from_page
+from triptych_backend.inputs.prompts import preprocess_inputs
+from triptych_backend.inputs.request import Inputs, byte_size
 from triptych_backend.stages.cancellation import CancellationRelay
-from triptych_backend.stages.context import Context, Reply
-from triptych_backend.stages.encode_options import read_task
-from triptych_backend.stages.encode_request import EncodeReader, encode_outputs
-from triptych_backend.stages.inputs import Inputs, byte_size, strings
-from triptych_backend.stages.items import Item, Picture, pieces
 from triptych_backend.stages.pooling import write_options
-from triptych_backend.stages.prompts import preprocess_inputs
-from triptych_backend.stages.workers import Workers, stop_if_cancelled
+from triptych_backend.workers import Workers, stop_if_cancelled
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.context import Context, Reply
 from triptych_backend.engine.encoding import EncodeJob, EncoderEngine, Tokens, padded
+from triptych_backend.inputs.encode_options import read_task
+from triptych_backend.inputs.encode_request import EncodeReader, EncodeRequest
+from triptych_backend.inputs.request import Inputs
+from triptych_backend.outputs.sender import Outbox, Sender
 from triptych_backend.pooling.heads import Heads
 from triptych_backend.runtime.loading import Loader
-from triptych_backend.stages.context import Context, Reply
-from triptych_backend.stages.encode_options import read_task
-from triptych_backend.stages.encode_request import EncodeReader, EncodeRequest
-from triptych_backend.stages.inputs import Inputs
-from triptych_backend.stages.sender import Outbox, Sender
-from triptych_backend.stages.workers import Workers
+from triptych_backend.workers import Workers
 from triptych_contract.errors import InvalidRequest
 
 # Requests up to this size are read at once, in less time than handing them to a thread takes.

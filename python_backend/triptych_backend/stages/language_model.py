@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.arrays import Floats, Tensors, strings
+from triptych_backend.context import Context, Reply
 from triptych_backend.engine.beams import BeamJob
 from triptych_backend.engine.continuation import GenerationOptions
 from triptych_backend.engine.core import Engine
@@ -16,22 +17,21 @@ from triptych_backend.engine.offline import Collector, run_to_the_end
 from triptych_backend.engine.prompt import Prompt
 from triptych_backend.engine.thread import EngineThread
 from triptych_backend.engine.vocabulary import Vocabulary
+from triptych_backend.inputs.chat import Chat
+from triptych_backend.inputs.generate_request import read_cache_salt, read_generation
+from triptych_backend.inputs.items import Picture
+from triptych_backend.inputs.prompts import Prompts, preprocess_inputs
+from triptych_backend.inputs.request import Inputs
+from triptych_backend.outputs.counters import Tally
+from triptych_backend.outputs.responses import HiddenStateOutbox, TextOutbox
+from triptych_backend.outputs.sender import Sender
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.protocol import ModelRunner
 from triptych_backend.stages.cancellation import CancelledTickets
-from triptych_backend.stages.chat import Chat
-from triptych_backend.stages.context import Context, Reply
-from triptych_backend.stages.generate_request import read_cache_salt, read_generation
-from triptych_backend.stages.inputs import Inputs, strings
-from triptych_backend.stages.items import Picture
 from triptych_backend.stages.pooling import read_options
-from triptych_backend.stages.prompts import Prompts, preprocess_inputs
-from triptych_backend.stages.responses import HiddenStateOutbox, TextOutbox
-from triptych_backend.stages.sender import Sender
-from triptych_backend.stages.tally import Tally
 from triptych_backend.stages.watched import Watcher
-from triptych_backend.stages.workers import Workers
+from triptych_backend.workers import Workers
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest
 

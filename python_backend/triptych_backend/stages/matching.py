@@ -6,16 +6,16 @@ from functools import partial
 import numpy as np
 
 from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.context import Context, Reply
+from triptych_backend.inputs.encode_request import EncodeReader, encode_outputs
+from triptych_backend.inputs.items import Item, pieces
+from triptych_backend.inputs.matching_request import MatchingRequest, read_matching
+from triptych_backend.inputs.prompts import preprocess_inputs
+from triptych_backend.inputs.request import Inputs
 from triptych_backend.pooling.heads import ACTIVATIONS, unit_length
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.matching import MatchingNetworks
-from triptych_backend.stages.context import Context, Reply
-from triptych_backend.stages.encode_request import EncodeReader, encode_outputs
-from triptych_backend.stages.inputs import Inputs
-from triptych_backend.stages.items import Item, pieces
-from triptych_backend.stages.matching_request import MatchingRequest, read_matching
-from triptych_backend.stages.prompts import preprocess_inputs
-from triptych_backend.stages.workers import Workers, stop_if_cancelled
+from triptych_backend.workers import Workers, stop_if_cancelled
 from triptych_contract import layout
 
 _WORKERS = 16

@@ -6,8 +6,8 @@ from itertools import islice
 import numpy as np
 
 from triptych_backend.arrays import Floats
-from triptych_backend.media.images import normalised
-from triptych_backend.media.pages import Bytes, from_page
+from triptych_backend.inputs.images import normalised
+from triptych_backend.inputs.pages import Bytes, from_page
 from triptych_backend.runtime.protocol import Graph
 from triptych_contract import layout
 from triptych_contract.manifest import VisionSpec

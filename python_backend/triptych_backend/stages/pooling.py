@@ -8,10 +8,10 @@ import json
 from collections.abc import Sequence
 
 from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.context import Context
+from triptych_backend.inputs.request import Inputs
 from triptych_backend.pooling.heads import Finish, Heads
 from triptych_backend.pooling.methods import Pooling
-from triptych_backend.stages.context import Context
-from triptych_backend.stages.inputs import Inputs
 from triptych_contract.errors import InvalidRequest, RequestError, quote
 from triptych_contract.pooler import POOLINGS, SEQUENCE_POOLINGS
 from triptych_contract.tensors import POOLED

@@ -6,10 +6,10 @@ import numpy as np
 from PIL.Image import Image
 
 from triptych_backend.arrays import Floats, Tensors
-from triptych_backend.media import images, pages
-from triptych_backend.stages.context import Context, Reply
-from triptych_backend.stages.inputs import Inputs
-from triptych_backend.stages.workers import Workers
+from triptych_backend.context import Context, Reply
+from triptych_backend.inputs import images, pages
+from triptych_backend.inputs.request import Inputs
+from triptych_backend.workers import Workers
 from triptych_contract.errors import InvalidRequest
 from triptych_contract.layout import MAX_BATCH_IMAGES, PAGE
 

@@ -6,8 +6,8 @@ from itertools import islice
 import numpy as np
 
 from triptych_backend.arrays import Tensors
+from triptych_backend.context import Context
 from triptych_backend.runtime.loading import Loader
-from triptych_backend.stages.context import Context
 from triptych_backend.stages.image_cache import ImageCache, OnItems
 from triptych_backend.stages.page_encoder import PageEncoder
 from triptych_contract import layout

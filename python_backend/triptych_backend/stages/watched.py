@@ -7,7 +7,7 @@ most of its time waiting for the answers.
 import threading
 
 from triptych_backend.arrays import Tensors
-from triptych_backend.stages.context import Reply
+from triptych_backend.context import Reply
 from triptych_contract.errors import RequestError
 
 _POLL_S = 0.05

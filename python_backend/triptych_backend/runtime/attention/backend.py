@@ -9,7 +9,7 @@ from torch import Tensor
 
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE, CopyBlock
 from triptych_backend.runtime.device.hardware import Device
-from triptych_models.ops import CausalAttention
+from triptych_models.layers.ops import CausalAttention
 
 
 class AttentionBackend(Protocol):

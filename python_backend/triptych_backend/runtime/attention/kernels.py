@@ -14,8 +14,8 @@ from torch import Tensor
 
 from triptych_backend.runtime.attention.tiles import TILE_FIELDS, TileShape
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
-from triptych_models.ops import CausalAttention
-from triptych_models.rotary import Waves
+from triptych_models.layers.ops import CausalAttention
+from triptych_models.layers.rotary import Waves
 
 # Of the keys that one pass of the loop holds. Several passes' keys and values are in shared memory
 # at once, of which the smaller GPUs have 99 KiB.

@@ -12,7 +12,7 @@ from triptych_backend.runtime.attention.backend import PagedCache
 from triptych_backend.runtime.batch import ForwardBatch
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE, blocks_for
 from triptych_backend.runtime.device.hardware import Device
-from triptych_models.ops import CausalAttention
+from triptych_models.layers.ops import CausalAttention
 
 # Of the keys and values that are gathered at once, padding included. On a CPU they should stay in
 # its own cache until they are read. On a GPU each further group costs launches.

@@ -9,7 +9,7 @@ from triptych_backend.runtime.protocol import Export
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError
 from triptych_contract.step_shapes import EncoderShapes
-from triptych_models.any_encoder import AUTO_CLASSES, AnyEncoder
+from triptych_models.families.any_encoder import AUTO_CLASSES, AnyEncoder
 from triptych_models.saved import PRECISIONS
 
 

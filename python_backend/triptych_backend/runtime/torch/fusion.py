@@ -13,9 +13,9 @@ from triptych_backend.runtime.torch.kernels.experts import GroupedExperts
 from triptych_backend.runtime.torch.kernels.gating import GatedLinear
 from triptych_backend.runtime.torch.kernels.norms import AddNorm
 from triptych_backend.runtime.torch.paged_network import PagedAttention
-from triptych_models import ops
-from triptych_models.experts import Experts
-from triptych_models.rotary import Angles, Rotate
+from triptych_models.layers import ops
+from triptych_models.layers.experts import Experts
+from triptych_models.layers.rotary import Angles, Rotate
 from triptych_models.saved import FloatTypes
 
 

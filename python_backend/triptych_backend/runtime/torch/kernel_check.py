@@ -24,9 +24,9 @@ from triptych_backend.runtime.torch.kernels.norms import AddNorm
 from triptych_backend.runtime.torch.kernels.sampling import race
 from triptych_backend.runtime.torch.plain_steps import PagedModel
 from triptych_contract.errors import InternalError
-from triptych_models import ops
-from triptych_models.experts import Experts
-from triptych_models.rotary import Angles, Rotate
+from triptych_models.layers import ops
+from triptych_models.layers.experts import Experts
+from triptych_models.layers.rotary import Angles, Rotate
 
 # Each sequence's cached and new tokens: one that decodes alone, and a mixed step.
 _STEPS = ([(150, 1)], [(70, 1), (5, 2), (20, 70)])

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from triptych_backend.runtime.attention.backend import AttentionBackend
 from triptych_backend.runtime.device.hardware import Device
-from triptych_models import ops, saved
+from triptych_models import saved
+from triptych_models.layers import ops
 from triptych_models.splitting import Split
 
 

@@ -13,7 +13,8 @@ from triptych_backend.runtime.device.slot_cache import SlotCache
 from triptych_backend.runtime.device.slot_step import Forward, Grid
 from triptych_backend.runtime.device.source import decoder_inputs
 from triptych_contract.step_shapes import StepShape
-from triptych_models import ops, saved
+from triptych_models import saved
+from triptych_models.layers import ops
 
 
 @dataclass

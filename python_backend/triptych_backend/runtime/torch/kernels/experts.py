@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from triptych_backend.runtime.torch.kernels.gating import silu_gate
-from triptych_models.experts import Experts
+from triptych_models.layers.experts import Experts
 
 # A program's pairs and outputs: for decoding, where an expert has a few pairs and its weights are
 # spread over many programs; and for prompts.

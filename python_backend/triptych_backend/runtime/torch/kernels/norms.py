@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from triptych_models.ops import Norm
+from triptych_models.layers.ops import Norm
 
 
 @triton.jit

@@ -1,0 +1,34 @@
+"""The API as a process of its own, so that it shares no interpreter with the load generator."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from triptych.launcher.ports import Ports
+from triptych_contract.errors import TriptychError
+
+
+@contextmanager
+def api_process(triton_url: str) -> Iterator[str]:
+    """Yields its URL."""
+    flags = [f"--url={triton_url}", f"--api-port={Ports.free().http}"]
+    command = [
+        "env",
+        "-u",
+        "TRIPTYCH_API_KEY",
+        sys.executable,
+        "-P",
+        "-m",
+        "triptych",
+        "api",
+        *flags,
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr
+            if not (line := process.stderr.readline()).startswith("Ready"):
+                raise TriptychError(f"the API did not start: {line}")
+            yield line.split()[-1]
+        finally:
+            process.terminate()

@@ -1,0 +1,50 @@
+"""Timing this processor's kernels."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from triptych_backend.runtime.onnx.graph import open_session
+from triptych_export.lowering.cpu import CpuLowering, int8_product
+from triptych_export.lowering.writer import GraphWriter
+from triptych_export.quantization.by_rows import RowProducts
+from triptych_export.quantization.int8 import WHOLE_ROWS
+
+
+def products(shapes: Sequence[tuple[int, int]], block: int | None, threads: int) -> Any:
+    """A session that takes `x` [rows, width] through weights of these shapes, [out, in], in turn.
+
+    With no `block` they are fp32.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        with GraphWriter(path := Path(folder, "products.onnx"), CpuLowering.opsets) as writer:
+            x = writer.input("x", np.float32, ("rows", shapes[0][1]))
+            for index, shape in enumerate(shapes):
+                name, weight = (
+                    f"weight.{index}",
+                    torch.rand(shape).sub_(0.5) * (12 / shape[1]) ** 0.5,
+                )
+                if block == WHOLE_ROWS:
+                    x = RowProducts(writer, mixed=True)(name, x, weight)
+                elif block:
+                    x = int8_product(writer, name, x, weight, None, block)
+                else:
+                    x = writer.node("MatMul", x, writer.weight(name, weight.T))
+            writer.output("y", ("rows", shapes[-1][0]), x)
+        return open_session(path, threads)
+
+
+def least_seconds(sessions: Sequence[Any], rows: int, tries: int) -> list[float]:
+    """For each of some `products`, which take turns."""
+    best = [np.inf] * len(sessions)
+    for index, session in [*enumerate(sessions)] * tries:
+        feeds = {"x": np.ones((rows, session.get_inputs()[0].shape[1]), np.float32)}
+        start = time.perf_counter()
+        session.run(None, feeds)
+        best[index] = min(best[index], time.perf_counter() - start)
+    return best

@@ -1,0 +1,105 @@
+"""`starter`'s captions beside transformers', and what sharing a prefix or a picture saves."""
+
+import io
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import Any
+
+import torch
+from PIL import Image
+
+from benchmarks import figures
+from benchmarks.captions import photos
+from benchmarks.run import fresh_prompts, prose_ids
+from benchmarks.systems import MOST_CLIENTS, OURS
+from triptych.client import Client
+from triptych.launcher.ports import Ports
+from triptych.launcher.process import TritonServer
+from triptych.launcher.repositories import cached_export
+from triptych_export import STARTER
+from triptych_export.gate import reference
+from triptych_export.progress import track
+from triptych_export.sources import open_source
+
+_CAPTION_TOKENS = 20
+_SHARED_TOKENS, _OWN_TOKENS = 400, 8
+_PICTURES = {1: 6, MOST_CLIENTS: MOST_CLIENTS}  # By the number of clients.
+
+
+def time_starter(rounds: int) -> dict[str, Any]:
+    repository, ports, files, peer = cached_export(STARTER), Ports.free(), photos(), _peer()
+    rates: dict[int, dict[str, list[float]]] = {n: defaultdict(list) for n in _PICTURES}
+    waits: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    draw = fresh_prompts(prose_ids())
+    with (
+        TritonServer([repository], ports),
+        Client(ports.url(ports.grpc), 600) as client,
+        ThreadPoolExecutor(MOST_CLIENTS) as pool,
+    ):
+
+        def ours(some: Sequence[bytes]) -> object:
+            return [
+                *pool.map(
+                    lambda f: client.generate(STARTER, image=f, max_tokens=_CAPTION_TOKENS), some
+                )
+            ]
+
+        def first_token_s(prompt: list[int], image: bytes | None) -> float:
+            start = time.perf_counter()
+            client.generate(STARTER, prompt, image=image, max_tokens=1)
+            return time.perf_counter() - start
+
+        peer([next(files)]), ours([next(files)])
+        for _ in track(range(rounds), "Timing starter"):
+            for clients, count in _PICTURES.items():
+                some = list(islice(files, count))
+                for name, caption in (("transformers fp32", peer), (OURS, ours)):
+                    start = time.perf_counter()
+                    for at in range(0, count, clients):
+                        caption(some[at : at + clients])
+                    rates[clients][name].append(count / (time.perf_counter() - start))
+            for case, different in (("unshared", MOST_CLIENTS), ("shared", 1)):
+                own, times = draw(MOST_CLIENTS, _OWN_TOKENS), MOST_CLIENTS // different
+                begun = zip([*draw(different, _SHARED_TOKENS)] * times, own, strict=True)
+                texts, pictures = [a + b for a, b in begun], list(islice(files, different)) * times
+                for kind, *inputs in (("text", texts, [None] * len(own)), ("image", own, pictures)):
+                    waits[kind][case].append(statistics.median(pool.map(first_token_s, *inputs)))
+    return {
+        "captions_per_s": [
+            {"clients": n} | row
+            for n, some in rates.items()
+            for row in figures.compared(some, OURS)
+        ],
+        "first_token_s": {
+            kind: {case: figures.summary(values) for case, values in cases.items()}
+            for kind, cases in waits.items()
+        },
+    }
+
+
+def _peer() -> Callable[[Sequence[bytes]], object]:
+    """Its best case: the clients' pictures come as one batch, with no server."""
+    source = open_source(STARTER)
+    bridge = source.bridge
+    assert bridge
+    language = reference.language_model(source.language_model.checkpoint)
+    model, spec = reference.blip2(bridge, language), source.language_spec()
+
+    @torch.inference_mode()
+    def caption(files: Sequence[bytes]) -> object:
+        pixels = reference.pixel_values(bridge, [Image.open(io.BytesIO(one)) for one in files])
+        rows = reference.image_rows(model, pixels)
+        start = language.get_input_embeddings()(torch.full((len(rows), 1), spec.bos_id or 0))
+        return language.generate(
+            inputs_embeds=(embeds := torch.cat([rows, start], dim=1)),
+            attention_mask=torch.ones(embeds.shape[:2], dtype=torch.int64),
+            max_new_tokens=_CAPTION_TOKENS,
+            eos_token_id=list(spec.eos_ids),
+            pad_token_id=spec.eos_ids[0],
+        )
+
+    return caption

@@ -1,0 +1,88 @@
+"""The `triptych` command. Each command imports its heavy libraries only when it runs."""
+
+import signal
+import sys
+
+import typer
+
+from triptych.cli import (
+    api,
+    bench,
+    bridge,
+    classify,
+    demo,
+    doctor,
+    embed,
+    export,
+    generate,
+    models,
+    ocr,
+    perf,
+    rank,
+    reload,
+    rerank,
+    score,
+    serve,
+    verify,
+)
+from triptych.renaming import for_the_command_line
+from triptych_contract.errors import TriptychError
+
+_EXTRAS = {"uvicorn": "'./clients[api]'", "matplotlib": "'.[perf]'"}
+
+app = typer.Typer(
+    help="Turn a Hugging Face checkpoint into a pipeline on Triton Inference Server.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    export.export,
+    serve.serve,
+    verify.verify,
+    bridge.bridge,
+    generate.generate,
+    embed.embed,
+    classify.classify,
+    score.score,
+    rerank.rerank,
+    ocr.ocr,
+    models.models,
+    doctor.doctor,
+    rank.rank,
+    reload.reload,
+    api.api,
+    demo.demo,
+    perf.perf,
+):
+    app.command()(command)
+# Its arguments, `--help` among them, go to the benchmarks as they are.
+app.command(
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)(bench.bench)
+
+
+def main() -> None:
+    run(app, "triptych")
+
+
+def run(program: typer.Typer, name: str) -> None:
+    """A user's mistake becomes one message, with no traceback."""
+    # These unwind the stack, so that servers stop and unfinished exports are removed. A shell
+    # starts background jobs with SIGINT ignored, so that one needs setting too.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    # Windows has no SIGHUP, and nohup ignores it.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    try:
+        program(prog_name=name)
+    except (TriptychError, OSError) as error:
+        print(f"error: {for_the_command_line(error)}", file=sys.stderr)
+        sys.exit(1)
+    except ModuleNotFoundError as error:
+        remedy = f"pip install {_EXTRAS.get(error.name or '', '.')} in a checkout"
+        print(f"error: this command needs {error.name}, which is absent; {remedy}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,37 @@
+"""`triptych api`: the API alone."""
+
+import threading
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Option
+
+from triptych.cli.server_options import Hosts, Port, ServerKey, access_for
+from triptych.launcher.ports import API_PORT, Ports
+from triptych.progress import say
+
+
+def api(
+    url: Annotated[str, Option(metavar="HOST:GRPC_PORT", help="Triton.")] = "localhost:8001",
+    host: str = Ports.host,
+    api_port: Port = API_PORT,
+    api_key: ServerKey = None,
+    allow_host: Hosts = None,
+) -> None:
+    """Run the OpenAI-compatible API alone, in front of a Triton that is elsewhere.
+
+    Example: triptych api --url gpu-box:8001 --api-key secret
+    """
+    from triptych.openai_api.running import running_api
+
+    ports = Ports(host)
+    access = access_for(ports, api_key, allow_host)
+    if not (ports.is_loopback or access.key):
+        say(f"Warning: anyone who can reach {host} can use these models; set --api-key")
+    with (
+        suppress(KeyboardInterrupt),
+        ports.listen("api", api_port) as listener,
+        running_api(listener, url, access),
+    ):
+        say(f"Ready: API http://{ports.url(api_port)}")
+        threading.Event().wait()

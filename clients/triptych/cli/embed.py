@@ -1,0 +1,78 @@
+"""`triptych embed`: vectors for texts and pictures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import numpy.typing as npt
+from typer import Argument, Option
+
+from triptych.bulk.rows import Row
+from triptych.bulk.writing import Result
+from triptych.cli.options import (
+    ApiKey,
+    Bulk,
+    Column,
+    Format,
+    Json,
+    Model,
+    Out,
+    Rows,
+    Truncate,
+    Url,
+    inputs_of,
+    paired,
+)
+from triptych.client import Client
+
+
+def embed(
+    model: Model,
+    texts: Annotated[list[str] | None, Argument()] = None,
+    image: Annotated[list[Path] | None, Option(help="Repeatable; paired with the texts.")] = None,
+    url: Url = "localhost:8001",
+    api_key: ApiKey = None,
+    input_file: Rows = None,
+    pooling: Annotated[str | None, Option(help="cls, last, mean or all.")] = None,
+    normalize: Annotated[
+        bool | None, Option(help="Unit length. Default: the checkpoint's.")
+    ] = None,
+    dimensions: Annotated[int | None, Option(help="Cut a matryoshka model's vectors.")] = None,
+    prompt_name: Annotated[str | None, Option(help="One of the checkpoint's prompts.")] = None,
+    truncate: Truncate = None,
+    as_json: Json = False,
+    out: Out = None,
+    column: Column = None,
+    kind: Format = None,
+) -> None:
+    """Print a vector for each text or picture, one a line.
+
+    Example: triptych embed --model starter "a red sign" "a yellow flower"
+    """
+    options: dict[str, Any] = {
+        "task": "embed",
+        "pooling": pooling,
+        "normalize": normalize,
+        "dimensions": dimensions,
+        "prompt_name": prompt_name,
+        "truncate": truncate,
+    }
+
+    def result(rows: npt.NDArray[np.float32], tokens: int) -> Result:
+        vector = None if pooling == "all" or len(rows) != 1 else rows[0]
+        record = {
+            "embedding": (rows if vector is None else vector).tolist(),
+            "num_input_tokens": tokens,
+        }
+        lines = [] if out or as_json else [" ".join(map(str, row)) for row in rows]
+        return Result([record], lines, vector)
+
+    def ask(rows: Sequence[Row], export_id: str) -> list[Result]:
+        found = client.encode(model, export_id=export_id, **inputs_of(rows), **options)
+        return list(map(result, found.per_item(), found.num_input_tokens))
+
+    bulk = Bulk(input_file, kind, column, out, as_json)
+    with Client(url, api_key=api_key) as client:
+        source = bulk.source(paired(texts, image), client, model)
+        bulk.run(source, client.model(model), ask, (model, options))

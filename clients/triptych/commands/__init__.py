@@ -1,1 +1,0 @@
-"""The command line's commands: arguments in, text out."""

@@ -1,0 +1,111 @@
+"""Keeping a server up: Triton does not restart a stage that has died."""
+
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from triptych.launcher.children import Child, Restarts
+from triptych.launcher.draining import DRAIN_SIGNAL, Drain
+from triptych.launcher.guarding import Policy
+from triptych.launcher.ports import API_PORT, Ports
+from triptych.launcher.process import TritonServer
+from triptych.launcher.repositories import resolve
+from triptych_contract.errors import TriptychError
+from triptych_contract.manifest import read_manifest
+from triptych_contract.settings import Settings
+from triptych_export.progress import say
+
+_POLL_S = 0.25
+
+
+def serve(
+    arguments: Sequence[str],
+    ports: Ports,
+    settings: Mapping[str, int],
+    api_port: int = API_PORT,
+    policy: Policy | None = None,
+    drain: Drain | None = None,
+) -> NoReturn:
+    """Runs until an exception, such as the one that a signal raises, takes Triton down.
+
+    With an `api_port` of 0 there is no API.
+    """
+    policy, drain = policy or Policy(), drain or Drain()
+    with ExitStack() as stack:
+        api, address = None, ""
+        if api_port:
+            listener = stack.enter_context(_api_listener(ports, api_port))
+            config = ports.url(ports.grpc), policy.access
+            api = stack.enter_context(Child("the API", "triptych.openai_api", config, [listener]))
+            drain = replace(drain, begin=partial(api.signal, DRAIN_SIGNAL))
+            address = f", API http://{ports.url(api_port)}"
+        _supervise(arguments, ports, settings, policy, drain, api, address)
+
+
+def _api_listener(ports: Ports, port: int) -> socket.socket:
+    """A port that is taken is an error, or the documented URL would send prompts to a stranger."""
+    if port in (ports.http, ports.grpc, ports.metrics):
+        raise TriptychError(f"{port} is also one of Triton's ports; choose another --api-port")
+    return ports.listen("api", port)
+
+
+def _supervise(
+    arguments: Sequence[str],
+    ports: Ports,
+    settings: Mapping[str, int],
+    policy: Policy,
+    drain: Drain,
+    api: Child | None,
+    api_address: str,
+) -> NoReturn:
+    ports.check_free()
+    repositories = resolve(arguments, settings)
+    _check_remote_ranks(repositories, settings, policy.reloads)
+    runtimes = {
+        name: read_manifest(repository, name).runtime
+        for repository, names in repositories.items()
+        for name in names
+    }
+    if not (ports.is_loopback or policy.access.key):
+        say(f"Warning: anyone who can reach {ports.host} can use these models; set --api-key")
+    restarts = Restarts()
+    while True:
+        say("Starting Triton")
+        with TritonServer(list(repositories), ports, settings, policy, drain) as server:
+            names = ", ".join(
+                f"{name} ({runtime} on {' and '.join(server.log.devices(name))})"
+                for name, runtime in runtimes.items()
+            )
+            say(
+                f"Ready: {names} on HTTP {ports.url(ports.http)}, gRPC {ports.url(ports.grpc)}, "
+                f"metrics {ports.url(ports.metrics)}{api_address}"
+            )
+            while not (fault := server.fault()):
+                server.front.keep_alive()
+                if api:
+                    api.keep_alive()
+                time.sleep(_POLL_S)
+        restarts.count(fault)
+        say(f"Restarting, because {fault}")
+
+
+def _check_remote_ranks(
+    repositories: Mapping[Path, list[str]], settings: Mapping[str, int], reloads: bool
+) -> None:
+    every = [
+        Settings().changed({**read_manifest(repository, name).settings, **settings})
+        for repository, names in repositories.items()
+        for name in names
+    ]
+    ports = [one.rank_port for one in every if one.remote_ranks]
+    if ports and reloads:
+        raise TriptychError(
+            "--allow-reload cannot replace remote_ranks; restart the server instead"
+        )
+    if len(set(ports)) < len(ports):
+        raise TriptychError("exports with remote_ranks each need a rank_port, stored at export")

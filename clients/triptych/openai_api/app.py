@@ -1,0 +1,87 @@
+"""The application, and its routes that run no model."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response, Security
+from fastapi.responses import HTMLResponse
+from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
+
+from triptych.front.access import Access
+from triptych.openai_api import generating, pooling
+from triptych.openai_api.errors import add_error_handlers, as_json, refusal
+from triptych.openai_api.guard import STATIC, Guard
+from triptych.openai_api.schemas import MAX_ITEMS
+from triptych.openai_api.upstream import Triton, Upstream, WholeRequests
+from triptych.results import ModelInfo
+
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "img-src data:; connect-src 'self'; frame-ancestors 'none'"
+)
+_STARTED = int(time.time())
+_router = APIRouter(tags=["Server"])
+
+
+def make_app(triton_url: str, access: Access, draining: threading.Event | None = None) -> FastAPI:
+    @asynccontextmanager
+    async def connected(app: FastAPI) -> AsyncIterator[None]:
+        # A full queue is the caller's to retry, after a 503.
+        async with WholeRequests(
+            triton_url, api_key=access.key, retries=0, batch_size=MAX_ITEMS
+        ) as client:
+            app.state.upstream = Upstream(client)
+            yield
+
+    app = FastAPIOffline(
+        title="Triptych",
+        redoc_url=None,
+        static_url=STATIC,
+        lifespan=connected,
+        swagger_ui_parameters={"validatorUrl": None},
+        # This only gives the OpenAPI page its button. `Guard` checks the key.
+        dependencies=[Security(HTTPBearer(auto_error=False))] if access.key else [],
+    )
+    for router in (generating.router, pooling.router, _router):
+        app.include_router(router)
+    app.state.draining = draining or threading.Event()
+    add_error_handlers(app)
+    app.add_middleware(Guard, access)
+    return app
+
+
+@_router.get("/", include_in_schema=False)
+async def page() -> Response:
+    text = Path(__file__).with_name("page.html").read_text("utf-8")
+    return HTMLResponse(text, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+
+@_router.get("/health")
+async def health(request: Request, triton: Triton) -> Response:
+    if request.app.state.draining.is_set():
+        return refusal(503, "the server is stopping")
+    ready = await triton.client.is_ready()
+    return as_json({"status": "ok"}) if ready else refusal(503, "Triton is not ready")
+
+
+@_router.get("/v1/models")
+async def models(triton: Triton) -> Response:
+    return as_json({"object": "list", "data": list(map(_card, await triton.client.models()))})
+
+
+@_router.get("/v1/models/{name}")
+async def model(name: str, triton: Triton) -> Response:
+    return as_json(_card(await triton.model(name)))
+
+
+def _card(info: ModelInfo) -> dict[str, Any]:
+    usual = {"id": info.name, "object": "model", "created": _STARTED, "owned_by": "triptych"}
+    own = dataclasses.asdict(info)
+    del own["name"]
+    return usual | own

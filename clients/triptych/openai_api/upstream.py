@@ -1,0 +1,77 @@
+"""The Triton behind the API."""
+
+import asyncio
+import sys
+import time
+import uuid
+from collections.abc import Awaitable, Sequence
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Request
+
+from triptych.async_client import AsyncClient
+from triptych.openai_api.schemas import Body
+from triptych.results import ModelInfo
+from triptych.transport.connection import UnknownModel
+from triptych_contract.errors import InvalidRequest, quote
+
+Result = TypeVar("Result")
+_FRESH_S = 5
+
+
+class WholeRequests(AsyncClient):
+    """Never sends a request in parts, so that Triton checks it whole before any work starts."""
+
+    _batch_bytes = sys.maxsize
+
+
+class Upstream:
+    def __init__(self, client: AsyncClient) -> None:
+        self.client = client
+        self._models: dict[str, ModelInfo] = {}
+        self._asked = 0.0
+
+    async def model_for(self, body: Body, task: str | None = None) -> ModelInfo:
+        if unsupported := body.unsupported():
+            raise InvalidRequest(f"{', '.join(unsupported)} is not supported")
+        found = await self.model(body.model)
+        if task and task not in found.tasks:
+            raise InvalidRequest(f"{found.name} cannot {task}; it can {', '.join(found.tasks)}")
+        return found
+
+    async def model(self, name: str | None) -> ModelInfo:
+        if (name and name not in self._models) or time.monotonic() > self._asked + _FRESH_S:
+            self._models = {one.name: one for one in await self.client.models()}
+            self._asked = time.monotonic()
+        if name is None and len(self._models) == 1:
+            (name,) = self._models
+        if name is None:
+            raise InvalidRequest(f"model must be one of {', '.join(self._models)}")
+        if name not in self._models:
+            raise UnknownModel(
+                f"there is no model {quote(name)}; these are: {', '.join(self._models)}"
+            )
+        return self._models[name]
+
+
+async def _upstream(request: Request) -> Upstream:
+    found: Upstream = request.app.state.upstream
+    return found
+
+
+Triton = Annotated[Upstream, Depends(_upstream)]
+
+
+async def all_or_none(calls: Sequence[Awaitable[Result]]) -> list[Result]:
+    """The first failure cancels the rest."""
+    tasks = list(map(asyncio.ensure_future, calls))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def envelope(prefix: str, kind: str, model: ModelInfo) -> dict[str, Any]:
+    name = f"{prefix}-{uuid.uuid4().hex}"
+    return {"id": name, "object": kind, "created": int(time.time()), "model": model.name}

@@ -1,0 +1,1 @@
+"""Load-testing an export with NVIDIA's perf_analyzer."""

@@ -1,0 +1,75 @@
+"""Throughput against latency for every model of some repositories, on a server of our own."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from triptych.front.access import Access
+from triptych.launcher.guarding import Policy
+from triptych.launcher.ports import Ports
+from triptych.launcher.process import TritonServer
+from triptych.launcher.repositories import resolve
+from triptych.perf.analyzer import sweep
+from triptych_contract import layout
+from triptych_contract.errors import TriptychError
+
+# An embedding is over so quickly that it takes many more to fill perf_analyzer's one-second tick.
+_MORE_REQUESTS = {"embed": 25}
+_LINE = (
+    "{clients:>4} clients {requests_per_s:>8.2f}/s  p50 {p50_ms:>6.0f} ms  p99 {p99_ms:>6.0f} ms"
+)
+
+Curves = dict[str, list[dict[str, float]]]
+
+
+def run_perf(sources: Sequence[str], levels: Sequence[int], requests: int, out: Path) -> Curves:
+    repositories, ports, curves = resolve(sources), Ports.free(), {}
+    runs = [
+        (name, workload, path)
+        for repository, names in repositories.items()
+        for name in names
+        for workload in layout.PERF_WORKLOADS
+        if (path := layout.perf_input_path(repository, name, workload)).exists()
+    ]
+    if not runs:
+        raise TriptychError(
+            "these exports have no input files for perf_analyzer; export them again"
+        )
+    out.mkdir(parents=True, exist_ok=True)
+    # Not the user's own key, since perf_analyzer takes it on its command line.
+    key = secrets.token_hex()
+    # The input files' few pictures come round again.
+    with TritonServer(list(repositories), ports, {"image_cache_bytes": 0}, Policy(Access(key))):
+        for name, workload, path in runs:
+            role, count = (
+                layout.PERF_WORKLOADS[workload],
+                requests * _MORE_REQUESTS.get(workload, 1),
+            )
+            points = sweep(ports.url(ports.grpc), key, name + role, path, not role, levels, count)
+            curves[title := f"{name}: {workload}"] = points
+            for point in points:
+                print(f"{title:<32}{_LINE.format(**point)}", flush=True)
+    (out / "perf.json").write_text(json.dumps(curves, indent=2) + "\n")
+    _draw(curves, out / "perf.png")
+    return curves
+
+
+def _draw(curves: Curves, path: Path) -> None:
+    figure = Figure((4.2 * len(curves), 3.6), layout="constrained")
+    for index, (title, points) in enumerate(curves.items(), 1):
+        axes, rates = (
+            figure.add_subplot(1, len(curves), index),
+            [one["requests_per_s"] for one in points],
+        )
+        for share, style in (("p50", "o-"), ("p99", ".:")):
+            axes.plot([one[f"{share}_ms"] for one in points], rates, style, label=share)
+        for one in points:
+            place = one["p50_ms"], one["requests_per_s"]
+            axes.annotate(f"{one['clients']:g}", place, (-4, 6), textcoords="offset points")
+        axes.set(title=title, xlabel="latency, ms (labels: clients)", ylabel="requests/s")
+        axes.set(xlim=(0, None), ylim=(0, 1.15 * max(rates)))
+        axes.legend(loc="lower right")
+    figure.savefig(path, dpi=120)

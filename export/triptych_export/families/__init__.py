@@ -1,0 +1,1 @@
+"""Opening a checkpoint of each family."""

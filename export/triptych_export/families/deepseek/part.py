@@ -1,0 +1,61 @@
+"""DeepEncoder V2's part of an export."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from triptych_backend.inputs.images import to_pixel_values
+from triptych_contract import layout
+from triptych_contract.manifest import Manifest
+from triptych_export.families.deepseek.opening import PageReader
+from triptych_export.graph_specs import page_graphs
+from triptych_export.lowering.description import Precision
+from triptych_export.parts import OwnNetworks, Recipe, early_blocks
+from triptych_export.progress import say
+from triptych_export.quantization.calibration import ChannelSizes, calibrate
+from triptych_export.quantization.int8 import Int8
+from triptych_export.samples import pages
+
+
+class PagePart(OwnNetworks):
+    def __init__(self, reader: PageReader, repository: Path, manifest: Manifest) -> None:
+        self._reader = reader
+        super().__init__(page_graphs(reader), repository, manifest)
+
+    def recipes(self, precision: str) -> Iterator[Recipe]:
+        for tower, flow in self._pairs(precision):
+            yield *(tower, flow) * len(layout.PAGE_GRAPHS), Precision()
+
+    def calibration_rows(self) -> Tensor:
+        """The calibration page's view, as the language model receives it."""
+        rows: Tensor = calibrate(self._reader.networks["projection"], self._calibration[1])[1]
+        return rows
+
+    def _pairs(self, precision: str) -> Iterator[tuple[Precision, Precision]]:
+        if precision != "int8":
+            yield Precision(precision), Precision(precision)
+        elif self._manifest.runtime_spec.builds_engines:
+            yield Precision("fp16", Int8({}, None)), Precision("fp16", Int8({}, None))
+            yield Precision("fp16"), Precision("fp16", Int8({}, None))
+        else:
+            towers, flows = map(self._int8_ladder, layout.PAGE_GRAPHS["view"], self._calibration[0])
+            yield from zip(towers, flows, strict=True)
+
+    def _int8_ladder(self, graph: str, sizes: ChannelSizes) -> list[Precision]:
+        early = early_blocks(self._reader.networks[graph], one_in=3)
+        recipes = Int8(sizes, 128, wide=early, by_rows=("blocks",)), Int8(sizes, 32, wide=early)
+        return [Precision("fp32", one) for one in recipes]
+
+    @cached_property
+    def _calibration(self) -> tuple[list[ChannelSizes], Tensor]:
+        """On a view alone. A tile's graphs have the same weights."""
+        say("Calibrating the vision encoder")
+        pixels = to_pixel_values(pages.calibration_page(), self._reader.spec.pixels)
+        x, found = torch.from_numpy(pixels)[None], []
+        for graph in layout.PAGE_GRAPHS["view"]:
+            sizes, x = calibrate(self._reader.networks[graph], x)
+            found.append(sizes)
+        return found, x

@@ -1,0 +1,262 @@
+"""Turning a traced network into ONNX nodes: the part that is the same for every runtime."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from onnx import TensorProto
+from torch import Tensor, fx, nn
+
+from triptych_contract.errors import TriptychError
+from triptych_export.lowering import plane_rules, rotary_rules
+from triptych_export.lowering.description import GraphSpec, Precision
+from triptych_export.lowering.tracing import trace
+from triptych_export.lowering.writer import GraphWriter
+from triptych_export.progress import track
+from triptych_export.quantization.calibration import MEAN
+from triptych_export.quantization.int8 import WHOLE_ROWS, balance, mix, quantise_rows
+from triptych_models.layers import ops, planes, rotary
+
+_ARITHMETIC: dict[object, str] = {operator.add: "Add", operator.mul: "Mul"}
+
+
+class Lowering(ABC):
+    """One method for each leaf module. Each takes the node, the module and its inputs' names.
+
+    Between leaves, values are fp32 or whatever `wide` can make fp32.
+    """
+
+    opsets: ClassVar[Mapping[str, int]]
+
+    def __init__(self, spec: GraphSpec, writer: GraphWriter, precision: Precision) -> None:
+        self.network = spec.network
+        self.writer = writer
+        self.precision = precision
+        self.int8 = precision.int8
+        self.sizes = precision.int8.sizes if precision.int8 else {}
+        self.num_quantised = 0
+        # Norms whose output is already divided by these factors, for the layers that read it.
+        self.balanced: dict[fx.Node, Tensor] = {}
+        # Norms that have taken the calibration's mean off their output.
+        self.centred: set[fx.Node] = set()
+        self.masks: dict[nn.Module, str] = {}
+        # How many axes come before a row's channels.
+        self.row_axes = len(next(iter(spec.inputs.values()))[1]) - 1
+        self.rules: dict[type[nn.Module], Callable[..., Any]] = {
+            nn.Embedding: self.embedding,
+            nn.LayerNorm: self.layer_norm,
+            nn.Linear: self.linear,
+            nn.RMSNorm: self.layer_norm,
+            ops.Activation: self.activation,
+            ops.Attention: self.attention,
+            ops.CausalAttention: self.causal_attention,
+            ops.CrossAttention: self.cross_attention,
+            ops.FlowAttention: partial(rotary_rules.flow_attention, self),
+            ops.Join: self.join,
+            ops.LearnedRows: self.learned_rows,
+            ops.OutputHead: self.output_head,
+            ops.Patches: self.patches,
+            ops.RelativeBias: self.relative_bias,
+            ops.Reshape: self.reshape,
+            ops.Rows: self.rows,
+            planes.Convolution: partial(plane_rules.convolution, self),
+            planes.PlaneAttention: partial(plane_rules.attention, self),
+            planes.ZeroRow: partial(plane_rules.zero_row, self),
+            rotary.Angles: partial(rotary_rules.angles, self),
+            rotary.Rotate: partial(rotary_rules.rotate, self),
+        }
+
+    @classmethod
+    def write(cls, spec: GraphSpec, path: Path, precision: Precision) -> None:
+        nodes = list(trace(spec.network.module).nodes)
+        values: dict[fx.Node, Any] = {}
+        with GraphWriter(path, cls.opsets) as writer:
+            self = cls(spec, writer, precision)
+            for node in track(nodes, f"Writing {path.name} ({precision.label})"):
+                args: Any = fx.map_arg(node.args, values.__getitem__)
+                if node.op == "placeholder":
+                    declared = spec.inputs.get(str(node.target))
+                    values[node] = declared and writer.input(str(node.target), *declared)
+                elif node.op == "call_module":
+                    leaf = self.leaf(node)
+                    values[node] = self.rules[type(leaf)](node, leaf, *args)
+                elif node.target in _ARITHMETIC:
+                    values[node] = writer.node(_ARITHMETIC[node.target], *map(self.wide, args))
+                elif node.op == "output":
+                    results = map(self.wide, args[0] if isinstance(args[0], tuple) else args)
+                    for (name, shape), value in zip(spec.outputs.items(), [*results], strict=True):
+                        writer.output(name, shape, value)
+                else:
+                    raise NotImplementedError(f"no lowering for {node.format_node()}")
+            self.finish()
+            if precision.int8 and not self.num_quantised:
+                raise TriptychError(f"int8 was asked for, but {path.stem} has no layer to quantise")
+
+    def wide(self, x: str) -> str:
+        return x
+
+    def finish(self) -> None:  # noqa: B027
+        """Declare the outputs that the module's own `forward` does not have."""
+
+    @abstractmethod
+    def product(
+        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor | None, block: int | None
+    ) -> str:
+        """x @ weight.T + bias; with a `block`, in int8."""
+
+    @abstractmethod
+    def activation(self, node: fx.Node, op: ops.Activation, x: str) -> str: ...
+
+    @abstractmethod
+    def attention(
+        self, node: fx.Node, op: ops.Attention, q: str, k: str, v: str, bias: str | None = None
+    ) -> str: ...
+
+    @abstractmethod
+    def causal_attention(
+        self, node: fx.Node, op: ops.CausalAttention, qkv: str, bias: str | None = None
+    ) -> str: ...
+
+    @abstractmethod
+    def cross_attention(
+        self, node: fx.Node, op: ops.CrossAttention, q: str, mask: str, source: None
+    ) -> str: ...
+
+    @abstractmethod
+    def rms_norm(self, x: str, scale: str, eps: float) -> str: ...
+
+    def leaf(self, node: fx.Node) -> nn.Module:
+        return self.network.module.get_submodule(str(node.target))
+
+    def read(self, node: fx.Node, parameter: str) -> Tensor:
+        return self.network.weight(f"{node.target}.{parameter}")
+
+    def put(self, node: fx.Node, name: str, tensor: Tensor | None = None) -> str:
+        """Store a tensor under the node's name; by default, its parameter of that name."""
+        tensor = self.read(node, name) if tensor is None else tensor
+        return self.writer.weight(f"{node.target}.{name}", tensor)
+
+    def block(self, node: fx.Node, weight: Tensor) -> int | None:
+        block = self.int8.block_for(str(node.target), weight.shape[1]) if self.int8 else None
+        self.num_quantised += bool(block)
+        return block
+
+    def embedding(self, node: fx.Node, _: nn.Embedding, ids: str) -> str:
+        return self.writer.node("Gather", self.put(node, "weight"), ids)
+
+    def layer_norm(self, node: fx.Node, norm: ops.Norm, x: str) -> str:
+        affine = {name: self.read(node, name) for name, _ in norm.named_parameters()}
+        readers = list(node.users)
+        if self.sizes and all(
+            one.op == "call_module" and isinstance(self.leaf(one), nn.Linear) for one in readers
+        ):
+            first = str(readers[0].target)
+            if "bias" in affine and self.int8 and self.int8.block_for(first, 1) == WHOLE_ROWS:
+                affine["bias"] = affine["bias"] - self.sizes[first + MEAN]
+                self.centred.add(node)
+            weights = torch.cat([self.read(one, "weight") for one in readers])
+            factors = self.balanced[node] = balance(self.sizes[first], weights)
+            affine = {name: tensor / factors for name, tensor in affine.items()}
+        return self.normalise(x, norm, *(self.put(node, *one) for one in affine.items()))
+
+    def normalise(self, x: str, norm: ops.Norm, *affine: str) -> str:
+        eps = float(norm.eps or 0)
+        if isinstance(norm, nn.RMSNorm):
+            return self.rms_norm(self.wide(x), affine[0], eps)
+        return self.writer.node("LayerNormalization", self.wide(x), *affine, epsilon=eps)
+
+    def linear(self, node: fx.Node, layer: nn.Linear, x: str) -> str:
+        weight = self.read(node, "weight")
+        block = self.block(node, weight)
+        bias = None if layer.bias is None else self.read(node, "bias")
+        if (factors := self.balanced.get(node.all_input_nodes[0])) is None and self.sizes and block:
+            factors = balance(self.sizes[str(node.target)], weight)
+            x = self.writer.node("Mul", self.wide(x), self.put(node, "balance", 1 / factors))
+        if factors is None:
+            return self.product(node, x, weight, bias, block)
+        weight, centred = weight * factors, node.all_input_nodes[0] in self.centred
+        if centred or block == WHOLE_ROWS:
+            # Rows have much in common. That part of the product is made here, and never rounded.
+            mean = self.sizes[f"{node.target}{MEAN}"] / factors
+            missing = weight @ mean
+            if not centred:
+                seen = mix if self.int8 and self.int8.mixed else torch.clone
+                codes, scales = quantise_rows(seen(weight))
+                missing -= seen(mean) @ codes.float() * scales
+            bias = missing if bias is None else bias + missing
+        return self.product(node, x, weight, bias, block)
+
+    def output_head(
+        self, node: fx.Node, head: ops.OutputHead, x: str, logit_rows: str
+    ) -> tuple[str, str]:
+        add = self.writer.node
+        affine = [self.put(node, f"norm.{name}") for name, _ in head.norm.named_parameters()]
+        hidden = self.normalise(x, head.norm, *affine)
+        chosen = self.take_rows(hidden, logit_rows)
+        weight = self.read(node, "vocab.weight")
+        if not (block := self.block(node, weight)) and self.precision.floats == "fp32":
+            return hidden, add("MatMul", chosen, self.put(node, "vocab.weight", weight.T))
+
+        # Plain rounding ruins GPT-2 here: its logits are small differences on top of a large part
+        # that all tokens share. So only the differences are rounded, with the norm's scale and
+        # shift folded in. The shared part is added back in fp32, because a repetition penalty
+        # multiplies the logit and so depends on it.
+        mean = weight.mean(0)
+        weight = weight - mean
+        bias = weight @ self.read(node, "norm.bias") if affine[1:] else torch.zeros(len(weight))
+        weight *= self.read(node, "norm.weight")
+        factors = torch.ones_like(mean)
+        if self.sizes and block:
+            factors = balance(self.sizes[str(node.target)], weight)
+        scale = self.put(node, "balance", 1 / factors)
+        normal = self.normalise(self.take_rows(x, logit_rows), head.norm, scale)
+        differences = self.head_product(node, normal, weight.mul_(factors), bias, block)
+        shared = add("MatMul", chosen, self.put(node, "mean", mean[:, None]))
+        return hidden, add("Add", self.wide(differences), shared)
+
+    def take_rows(self, x: str, rows: str) -> str:
+        return self.writer.node("Gather", x, rows)
+
+    def head_product(
+        self, node: fx.Node, x: str, weight: Tensor, bias: Tensor, block: int | None
+    ) -> str:
+        return self.product(node, x, weight, bias, block)
+
+    def join(self, node: fx.Node, op: ops.Join, *parts: str) -> str:
+        return self.writer.node("Concat", *map(self.wide, parts), axis=op.axis)
+
+    def rows(self, node: fx.Node, op: ops.Rows, x: str) -> str:
+        bounds = map(self.writer.constant, (op.start, op.stop, 1))
+        return self.writer.node("Slice", self.wide(x), *bounds)
+
+    def reshape(self, node: fx.Node, op: ops.Reshape, x: str) -> str:
+        return self.writer.node("Reshape", self.wide(x), self.writer.constant(*op.shape))
+
+    def relative_bias(self, node: fx.Node, op: ops.RelativeBias, distances: str) -> str:
+        add, constant = self.writer.node, self.writer.constant
+        by_distance = self.put(node, "by_distance", self.read(node, "weight")[op.buckets].T)
+        places = add("Add", add("Cast", distances, to=TensorProto.INT64), constant(op.reach))
+        within = add("Min", add("Max", places, constant(0)), constant(2 * op.reach))
+        return add("Transpose", add("Gather", by_distance, within, axis=1), perm=[1, 0, 2, 3])
+
+    def learned_rows(self, node: fx.Node, _: ops.LearnedRows, like: str) -> str:
+        return self.for_each_item(self.put(node, "weight"), like)
+
+    def patches(self, node: fx.Node, op: ops.Patches, pixels: str) -> str:
+        add = self.writer.node
+        kernel = self.put(node, "conv.weight"), self.put(node, "conv.bias")
+        planes = add("Conv", pixels, *kernel, strides=list(op.conv.stride))
+        rows = add(
+            "Transpose", add("Reshape", planes, self.writer.constant(0, 0, -1)), perm=[0, 2, 1]
+        )
+        first = self.for_each_item(self.put(node, "class_token"), pixels)
+        return add("Add", add("Concat", first, rows, axis=1), self.put(node, "positions"))
+
+    def for_each_item(self, rows: str, like: str) -> str:
+        add = self.writer.node
+        shape = add("Concat", add("Shape", like, end=1), self.writer.constant(1, 1), axis=0)
+        return add("Expand", rows, shape)

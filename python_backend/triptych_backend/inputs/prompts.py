@@ -1,0 +1,308 @@
+"""From a request's text, ids and image to the items that a network reads.
+
+Both public models build their items here, so they follow the same rules.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import dropwhile
+
+import numpy as np
+import numpy.typing as npt
+from tokenizers import Tokenizer
+
+from triptych_backend.arrays import Floats, Ints, Tensors, strings
+from triptych_backend.context import Context
+from triptych_backend.engine.job import image_digest
+from triptych_backend.engine.prompt import ImageSpan, Prompt
+from triptych_backend.inputs.images import check_size
+from triptych_backend.inputs.items import NO_SPAN, Item, Picture
+from triptych_backend.inputs.page_prompts import image_place, with_page
+from triptych_backend.inputs.pairs import PairFormat
+from triptych_backend.inputs.request import Inputs, item_name
+from triptych_backend.runtime.cache_ops import BLOCK_SIZE
+from triptych_backend.runtime.protocol import RunnerInfo
+from triptych_contract.errors import InvalidRequest, TriptychError, quote
+from triptych_contract.settings import LEAST_CACHE_TOKENS
+
+TEXT_INPUTS = ("text_input", "input_ids")
+IMAGE_INPUTS = ("image", "pixel_values", "image_embeds")
+_CHARS_PER_ROW = 32  # Several times what any ordinary text has.
+
+
+def preprocess_inputs(pictures: Sequence[Picture], first_item: int | None) -> Tensors:
+    """What an ensemble that starts at the preprocess stage takes for these pictures."""
+    if (pixels := pictures[0].pixels) is not None:
+        return {"ready_pixels": pixels[None]}
+    tensors: Tensors = {"image_files": strings([picture.file for picture in pictures])}
+    if first_item is not None:
+        tensors["first_item"] = np.array([first_item], np.int32)
+    return tensors
+
+
+class Prompts:
+    def __init__(
+        self, context: Context, tokenizer: Tokenizer, runner: RunnerInfo | None = None
+    ) -> None:
+        """`runner` is the language model's, in the stage that has it."""
+        self._manifest = context.manifest
+        self._tokenizer = tokenizer
+        vision = context.manifest.vision
+        self._placeholder_id = vision.placeholder_id if vision else None
+        self._max_text_bytes = context.settings.max_text_bytes
+        # The tokens that the tokenizer puts before and after a text.
+        probe = tokenizer.encode("a")
+        own = [at for at, owner in enumerate(probe.sequence_ids) if owner == 0] or [len(probe.ids)]
+        self._frame: tuple[list[int], list[int]] = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+        self._pairs = PairFormat(tokenizer)
+        context_tokens = context.manifest.language.context_tokens
+        if context.manifest.generates and (wanted := context.settings.context_tokens):
+            if wanted > context_tokens:
+                raise TriptychError(
+                    f"{context.manifest.name} was exported with a context of {context_tokens}; "
+                    "only an export can raise context_tokens"
+                )
+            context_tokens = wanted
+        setting, most = "max_encoder_tokens", context.settings.max_encoder_tokens
+        if context.manifest.generates:
+            # Another stage knows only the size that the cache has at least.
+            size = runner.num_blocks * BLOCK_SIZE if runner else LEAST_CACHE_TOKENS
+            setting, most = "cache_tokens", context.settings.cache_tokens or size
+        self.cache_is_paged = runner is not None and runner.paged
+        self.cache_tokens = most
+        self.max_rows: int = min(context_tokens, most)
+        whose = "the context" if self.max_rows == context_tokens else setting
+        self.limit_text = f"{whose} of {self.max_rows}"
+
+    def pictures(self, inputs: Inputs) -> list[Picture]:
+        """A page's rows are not known before it is decoded, so it gets the fewest it can have."""
+        if not (vision := self._manifest.vision):
+            inputs.refuse(IMAGE_INPUTS, f"{self._manifest.name} reads text only")
+            return []
+        if vision.tiling:
+            inputs.refuse(["pixel_values"], "a page has tiles too; send image or image_embeds")
+        given, side = inputs.one_of(*IMAGE_INPUTS), vision.pixels.size
+        if given == "pixel_values":
+            return [Picture(vision.rows_per_image, pixels=inputs.floats(given, (3, side, side)))]
+        if given == "image_embeds":
+            rows = inputs.floats(given, (-1, self._manifest.language.width))
+            return [Picture(len(rows), rows=rows)]
+        for index, file in enumerate(files := inputs.items("image", "max_items")):
+            check_size(file, inputs.settings.max_image_bytes, item_name("image", index, len(files)))
+        return [Picture(vision.rows_per_image, file) for file in files]
+
+    def items(
+        self,
+        inputs: Inputs,
+        keep: int | None,
+        side: str,
+        prefix: str = "",
+        seconds: Sequence[str] | None = None,
+        measured: Sequence[Picture] = (),
+    ) -> Iterator[Item]:
+        """The request's items, each with at most `keep` tokens; with `seconds`, read as pairs.
+
+        Lazy, so that a caller can refuse one without the rest being tokenised. `measured` has
+        its pages, once their rows are known.
+        """
+        pictures = measured or self.pictures(inputs)
+        given = inputs.one_of(*TEXT_INPUTS)
+        texts = inputs.texts("text_input", "max_items")
+        id_lists = _id_lists(inputs)
+        count = len(id_lists) or len(texts)
+        if pictures and count and count != len(pictures):
+            raise InvalidRequest(
+                f"there are {len(pictures)} images and {count} texts; they are paired one to one"
+            )
+        if not (count := count or len(pictures)):
+            wanted = TEXT_INPUTS + (IMAGE_INPUTS if self._manifest.vision else ())
+            raise InvalidRequest(f"the request is empty; give one of {', '.join(wanted)}")
+        if seconds is not None:
+            inputs.refuse(["input_ids"], "a pair is put together from texts")
+            self.check_pairing(inputs, len(seconds))
+        may_cut = "truncate" in inputs
+        for index in range(count):
+            name = item_name(inputs.text_name or given or "image", index, count)
+            text, picture = texts[index] if texts else "", pictures[index] if pictures else None
+            if not may_cut:
+                self._refuse_hopeless(name, text)
+            if id_lists:
+                yield self._finish(
+                    self._from_ids(inputs, name, id_lists[index], picture), picture, keep, side
+                )
+            elif not seconds:
+                yield self._finish(self._tokenize(name, prefix, text), picture, keep, side)
+            else:
+                first = self._tokenize(name, prefix, text, add_special_tokens=False)
+                for at in range(len(seconds)) if count == 1 else [index]:
+                    second_name = item_name("text_pair", at, len(seconds))
+                    if not may_cut:
+                        self._refuse_hopeless(second_name, seconds[at])
+                    second = self._tokenize(second_name, "", seconds[at], add_special_tokens=False)
+                    kept = first
+                    if may_cut:
+                        # A long query is not copied whole for each document. It stays the longer.
+                        enough = 1 + max(self.max_rows, keep or 0, len(second.ids))
+                        kept = first.cut(len(first.ids) - enough, side)
+                    yield self._finish(self._pairs.join(kept, second), picture, keep, side)
+
+    def texts(
+        self, name: str, texts: Sequence[str], keep: int | None, side: str, prefix: str
+    ) -> Iterator[Item]:
+        for index, text in enumerate(texts):
+            item = self._tokenize(item_name(name, index, len(texts)), prefix, text)
+            yield self._finish(item, None, keep, side)
+
+    def prompt(
+        self, ids: list[int], rows: Floats | None, generates: bool = True
+    ) -> tuple[Prompt, dict[bytes, Floats]]:
+        """An item as the engine takes it, with its image's rows by their digest."""
+        images, image_embeds, text_start = [], {}, 0
+        if rows is not None:
+            if self._manifest.tiling:
+                assert self._placeholder_id is not None
+                start = image_place(ids, len(rows), self._placeholder_id)
+            else:
+                ids = [*[self._placeholder_id or 0] * len(rows), *ids]
+                start, text_start = 0, len(rows)
+            images.append(ImageSpan(start, len(rows), image_digest(rows)))
+            image_embeds[images[0].digest] = rows
+        start_id = self._manifest.language.decoder_start_id
+        source_length = 0 if start_id is None else len(ids)
+        if start_id is not None and generates:
+            # As in transformers, a decoder is not penalised for repeating its source.
+            ids, text_start = [*ids, start_id], len(ids)
+        prompt = Prompt(ids, tuple(images), text_start=text_start, source_length=source_length)
+        return prompt, image_embeds
+
+    def check_pairing(self, inputs: Inputs, num_seconds: int) -> None:
+        lists = [inputs.tensors[name].size for name in ("text_input", "image") if name in inputs]
+        if (firsts := max([1, *lists])) not in (1, num_seconds) or not num_seconds:
+            raise InvalidRequest(
+                f"text_pair has {num_seconds} texts for {firsts} items; "
+                "give 1 item against 1 or n texts, or n against n"
+            )
+
+    def checked_ids(self, name: str, ids: npt.ArrayLike) -> list[int]:
+        array, vocab_size = np.asarray(ids, np.int64), self._manifest.language.vocab_size
+        if array.size > (most := self._max_text_bytes):
+            raise InvalidRequest(f"{name} has {array.size} ids; max_text_bytes allows {most}")
+        if (outside := np.flatnonzero((array < 0) | (array >= vocab_size))).size:
+            raise InvalidRequest(
+                f"{name} has the id {array[outside[0]]} at position {outside[0]}; "
+                f"the vocabulary is 0 to {vocab_size - 1}"
+            )
+        checked: list[int] = array.tolist()
+        return checked
+
+    def _refuse_hopeless(self, name: str, text: str) -> None:
+        """From its first part alone, since tokenising a megabyte takes a second."""
+        enough = _CHARS_PER_ROW * self.max_rows
+        if len(text) > 4 * enough:
+            (start,) = self._tokenizer.encode_batch_fast([text[:enough]])
+            if len(start) > 2 * self.max_rows:
+                raise InvalidRequest(
+                    f"{name} makes over {2 * self.max_rows} tokens, which exceeds "
+                    f"{self.limit_text}; shorten it, or set truncate to -1"
+                )
+
+    def _refuse_foreign(self, name: str, ids: Ints) -> None:
+        """Ids from another tokenizer would give a vector that looks right and means nothing."""
+        before, after = self._frame
+        vocab_size = self._manifest.language.vocab_size
+        if ids[: len(before)].tolist() != before or ids[len(ids) - len(after) :].tolist() != after:
+            form = ", ".join(map(str, [*before, "...", *after]))
+            sign = f"lacks the special tokens of [{form}]"
+        elif ids.max(initial=0) >= vocab_size:
+            sign = f"has the id {ids.max()}; the vocabulary is 0 to {vocab_size - 1}"
+        else:
+            return
+        raise InvalidRequest(
+            f"{name} {sign}, so it is not from the tokenizer of {self._manifest.name}; send the "
+            "text instead (LangChain's OpenAIEmbeddings needs check_embedding_ctx_length=False)"
+        )
+
+    def _from_ids(self, inputs: Inputs, name: str, given: Ints, picture: Picture | None) -> Item:
+        """Special tokens at the ends are kept as a tokenizer would keep them."""
+        if inputs.flag("require_special_tokens") and not inputs.text_name:
+            self._refuse_foreign(name, given)
+        ids = self.checked_ids(name, given)
+        if picture and not self._manifest.tiling:  # They may come from transformers' processor.
+            ids = list(dropwhile(lambda token: token == self._placeholder_id, ids))
+        before, after = self._frame
+        first = len(before) if ids[: len(before)] == before else 0
+        last = len(ids) - (len(after) if ids[first:][-len(after) :] == after else 0)
+        return Item(name, ids, (range(first, last),))
+
+    def _tokenize(self, name: str, prefix: str, text: str, add_special_tokens: bool = True) -> Item:
+        # The batch form releases the interpreter lock, which the engine's thread needs.
+        (encoding,) = self._tokenizer.encode_batch(
+            [prefix + text], add_special_tokens=add_special_tokens
+        )
+        ids, owners, spans = encoding.ids, encoding.sequence_ids, encoding.offsets
+        if max(ids, default=0) >= self._manifest.language.vocab_size:
+            self.checked_ids(name, ids)
+        own = range(len(ids))
+        if add_special_tokens:
+            start = owners.index(0) if 0 in owners else len(ids) - len(self._frame[1])
+            own = range(start, start + owners.count(0))
+        if skip := len(prefix):
+            spans = [(max(0, start - skip), max(0, end - skip)) for start, end in spans]
+        return Item(name, ids, (own,), spans, encoding.type_ids)
+
+    def _finish(self, item: Item, picture: Picture | None, keep: int | None, side: str) -> Item:
+        # An encoder has an answer for its special tokens alone, as it has in transformers.
+        has_text = any(item.texts) if self._manifest.generates else item.ids
+        if not (picture or has_text):
+            raise InvalidRequest(f"{item.name} is empty")
+        if self._manifest.tiling:
+            bos_id, placeholder_id = self._manifest.language.bos_id, self._placeholder_id
+            assert bos_id is not None
+            assert placeholder_id is not None
+            item = with_page(item, picture, bos_id, placeholder_id)
+            length = len(item.ids) - (picture.num_rows if picture else 0)
+            return item if keep is None else item.cut(length - keep, side)
+        if picture and self._placeholder_id in item.ids:
+            token = self._tokenizer.id_to_token(self._placeholder_id) or self._placeholder_id
+            raise InvalidRequest(
+                f"{item.name} holds {quote(token)}, the image's placeholder; leave it out, since "
+                "the image always goes first"
+            )
+        if keep is not None:
+            item = item.cut(len(item.ids) - keep, side)
+        return self._after(picture, item) if picture else item
+
+    def _after(self, picture: Picture, item: Item) -> Item:
+        """BLIP-2 is trained on image rows, then BOS, then text."""
+        bos_id, (first, *others) = self._manifest.language.bos_id, item.texts
+        if bos_id is None:
+            return replace(item, picture=picture)
+        if item.ids[:1] == [bos_id]:
+            return replace(item, picture=picture, texts=(first[first.start == 0 :], *others))
+        texts = tuple(range(text.start + 1, text.stop + 1) for text in item.texts)
+        spans = None if item.spans is None else [NO_SPAN, *item.spans]
+        return replace(
+            item, ids=[bos_id, *item.ids], texts=texts, spans=spans, segments=None, picture=picture
+        )
+
+
+def _id_lists(inputs: Inputs) -> list[Ints]:
+    """`input_ids` is one item, or with `input_lengths` several, joined end to end."""
+    if "input_lengths" not in inputs:
+        return [inputs.tensors["input_ids"]] if "input_ids" in inputs else []
+    inputs.require("input_ids")
+    ids, lengths = inputs.tensors["input_ids"], inputs.tensors["input_lengths"].astype(np.int64)
+    most = inputs.settings.max_items
+    if not 1 <= len(lengths) <= most:
+        raise InvalidRequest(f"input_ids has {len(lengths)} items; max_items is {most}")
+    if lengths.min() < 0 or lengths.sum() != len(ids):
+        raise InvalidRequest("input_lengths must add up to the length of input_ids")
+    return np.split(ids, lengths.cumsum()[:-1])
+
+
+def read_truncate(inputs: Inputs) -> tuple[int | None, bool]:
+    """How many tokens of text to keep, and whether to cut to whatever fits instead."""
+    truncate = inputs.integer("truncate", 0, least=-1)
+    if "truncate" in inputs and truncate == 0:
+        raise InvalidRequest("truncate must be at least 1, or -1 for as many tokens as fit, not 0")
+    return (truncate if truncate > 0 else None), truncate == -1

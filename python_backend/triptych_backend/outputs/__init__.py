@@ -1,0 +1,1 @@
+"""From the engine's results to responses, and sending them."""

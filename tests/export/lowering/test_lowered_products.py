@@ -1,0 +1,50 @@
+"""The CPU's int8 kernels, one small graph at a time."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from support.oracle import error
+from support.tiny import redraw
+from triptych_backend.runtime.onnx.graph import OnnxGraph
+from triptych_export.lowering.cpu import CpuLowering
+from triptych_export.lowering.description import GraphSpec, Precision
+from triptych_export.quantization.calibration import calibrate
+from triptych_export.quantization.int8 import Int8, quantise_rows
+from triptych_models.layers import ops
+from triptych_models.layers.experts import Experts
+
+
+def lowered(module, path, x, **recipe):
+    network = SimpleNamespace(
+        module=module, weight=lambda name: module.get_parameter(name).detach()
+    )
+    spec = GraphSpec("g", network, {"input": (np.float32, ("rows", 64))}, {"y": ("rows", 64)})
+    CpuLowering.write(spec, path, Precision("fp32", Int8(calibrate(network, x)[0], 128, **recipe)))
+    return OnnxGraph([path], 1)
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
+def test_by_rows_is_close_and_a_row_does_not_depend_on_its_neighbours(tmp_path, norm):
+    layers = norm(64, 1e-6), nn.Linear(64, 255), ops.Activation("gelu"), nn.Linear(255, 64)
+    module, x = redraw(nn.Sequential(*layers)), torch.randn(40, 64) + torch.randn(64)
+    graph = lowered(module, tmp_path / "g.onnx", x, by_rows=("*",))
+    x[1], x[2] = 0, x[2] * 1e4
+    found = graph(x.numpy())
+    assert 1e-3 < error(found, module(x).detach().numpy()) < 0.02
+    assert error(graph(x[:1].numpy()), found[:1]) < 1e-6
+
+
+def test_no_pair_of_codes_can_clip_a_16_bit_sum():
+    codes, _ = quantise_rows(torch.rand(500, 64, generator=torch.Generator().manual_seed(0)))
+    assert 127 <= codes.T.reshape(500, 32, 2).sum(-1).max() <= 32767 // 255
+
+
+def test_int8_experts_are_weighted_as_the_router_says(tmp_path):
+    module, x = redraw(nn.Sequential(Experts(64, 32, 8, 3, 1.5))), torch.randn(40, 64)
+    graph = lowered(module, tmp_path / "g.onnx", x)
+    for rows in (x, x[:1]):
+        assert 1e-3 < error(graph(rows.numpy()), module(rows).detach().numpy()) < 0.03
