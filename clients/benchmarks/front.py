@@ -41,6 +41,7 @@ class Load:
 class Measured(NamedTuple):
     requests_per_s: float
     cpu_ms: float
+    front_cpu_ms: float
 
 
 _LOADS = {
@@ -68,18 +69,23 @@ async def _send_all(port: int, load: Load) -> None:
     server.close()
 
 
-def _cpu_s(server: Running) -> float:
-    """Of `serve` and every process below it."""
-    root = psutil.Process(server.process.pid)
-    times = [one.cpu_times() for one in (root, *root.children(recursive=True))]
+def _cpu_s(server: Running, word: str = "") -> float:
+    """Of the processes below `serve` that have this word in their command."""
+    below = psutil.Process(server.process.pid).children(recursive=True)
+    times = [one.cpu_times() for one in below if word in " ".join(one.cmdline())]
     return sum(one.user + one.system for one in times)
 
 
 def _measure(server: Running, load: Load) -> Measured:
-    cpu_before, began = _cpu_s(server), time.perf_counter()
+    all_before, front_before = _cpu_s(server), _cpu_s(server, "triptych.front")
+    began = time.perf_counter()
     asyncio.run(_send_all(server.ports["http"], load))
-    seconds, cpu_s = time.perf_counter() - began, _cpu_s(server) - cpu_before
-    return Measured(load.requests / seconds, 1000 * cpu_s / load.requests)
+    seconds = time.perf_counter() - began
+    return Measured(
+        requests_per_s=load.requests / seconds,
+        cpu_ms=1000 * (_cpu_s(server) - all_before) / load.requests,
+        front_cpu_ms=1000 * (_cpu_s(server, "triptych.front") - front_before) / load.requests,
+    )
 
 
 def _paired_rounds(
@@ -101,12 +107,13 @@ def _summary(values: list[float]) -> str:
 
 def _report(name: str, pairs: list[tuple[Measured, Measured]]) -> None:
     print(name)
-    for figure in Measured._fields:
+    for figure in ("requests_per_s", "cpu_ms"):
         ours, theirs = ([getattr(pair[side], figure) for pair in pairs] for side in (0, 1))
         ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
         print(
             f"  {figure:<15}{_summary(ours)}, baseline{_summary(theirs)}, ratio{_summary(ratios)}"
         )
+    print(f"  {'front_cpu_ms':<15}{_summary([ours.front_cpu_ms for ours, _ in pairs])}")
 
 
 def main() -> None:

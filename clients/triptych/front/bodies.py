@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
+from msgspec.json import Decoder
 
 from triptych.front.refusal import invalid, too_large
 from triptych_contract.errors import quote
@@ -90,28 +91,44 @@ class _Region(Struct, omit_defaults=True):
     device_id: Size | None = None
 
 
+def _data_decoder(rank: int) -> Decoder[list[Any]]:
+    """A tensor's data may be flat, or nested as deep as its shape."""
+    kind: Any = list[Scalar]
+    for _ in range(1, rank):
+        kind = list[Scalar | kind]
+    return Decoder(kind)
+
+
+_INFER = Decoder(_Infer)
+_INDEX = Decoder(_Index)
+_REGION = Decoder(_Region)
+_FIELDS: Decoder[dict[str, Any]] = Decoder(Fields)
+_FLAT_VALUE: Decoder[object] = Decoder(Scalar | list[Scalar])
+_DATA_BY_RANK = [_data_decoder(rank) for rank in range(_MAX_RANK + 1)]
+
+
 def no_body(text: bytes, binary_bytes: int, ticket: str) -> bytes:
     return b""
 
 
 def check_index(text: bytes, binary_bytes: int, ticket: str) -> bytes:
-    return msgspec.json.encode(_parse(text or b"{}", _Index, "the body"))
+    return msgspec.json.encode(_parse(text or b"{}", _INDEX, "the body"))
 
 
 def check_region(text: bytes, binary_bytes: int, ticket: str) -> bytes:
-    return msgspec.json.encode(_parse(text, _Region, "the body"))
+    return msgspec.json.encode(_parse(text, _REGION, "the body"))
 
 
 def check_generate(text: bytes, binary_bytes: int, ticket: str) -> bytes:
     _check_value_count(text)
-    fields: dict[str, Any] = _flat_fields(text, "the body")
+    fields = _flat_fields(text, "the body")
     fields[TICKET_PARAMETER] = ticket
     return msgspec.json.encode(fields)
 
 
 def check_infer(text: bytes, binary_bytes: int, ticket: str) -> bytes:
     _check_value_count(text)
-    request = _parse(text, _Infer, "the body")
+    request = _parse(text, _INFER, "the body")
     declared = sum(map(_check_input, request.inputs))
     if declared != binary_bytes:
         raise invalid(
@@ -136,9 +153,9 @@ def decompress(body: bytes, max_bytes: int) -> bytes:
     return plain
 
 
-def _parse(text: bytes | Raw, kind: type[Parsed], what: str) -> Parsed:
+def _parse(text: bytes | Raw, decoder: Decoder[Parsed], what: str) -> Parsed:
     try:
-        return msgspec.json.decode(text, type=kind)
+        return decoder.decode(text)
     except RecursionError:
         raise invalid(f"{what} is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -155,12 +172,12 @@ def _check_value_count(text: bytes) -> None:
 
 def _flat_fields(text: bytes | Raw, what: str, outermost: bool = True) -> dict[str, Any]:
     """Each is a value or a flat list, which goes on as it was written."""
-    fields: dict[str, Any] = _parse(text, Fields, what)
+    fields = _parse(text, _FIELDS, what)
     for name, value in fields.items():
         if outermost and name == "parameters":
             fields[name] = _flat_fields(value, name, outermost=False)
         else:
-            _parse(value, Scalar | list[Scalar], quote(name))  # type: ignore[arg-type]
+            _parse(value, _FLAT_VALUE, quote(name))
     return fields
 
 
@@ -185,11 +202,9 @@ def _check_input(tensor: _Input) -> int:
 
 
 def _count_values(tensor: _Input) -> int:
-    """Its data may be flat, or nested as deep as its shape."""
-    kind: Any = list[Scalar]
-    for _ in tensor.shape[1:]:
-        kind = list[Scalar | kind]
-    lists, count = [_parse(tensor.data, kind, f"the data of {quote(tensor.name)}")], 0
+    decoder = _DATA_BY_RANK[len(tensor.shape)]
+    lists = [_parse(tensor.data, decoder, f"the data of {quote(tensor.name)}")]
+    count = 0
     while lists:
         items = lists.pop()
         inner = [item for item in items if type(item) is list]

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from pathlib import Path
 
 from triptych.front.bodies import decompress
 from triptych.front.refusal import Refusal, invalid
@@ -48,17 +49,34 @@ class Checker:
         elif encoding != "identity":
             raise Refusal(415, f"Content-Encoding may be gzip or deflate, not {quote(encoding)}")
         length = _json_length(headers, len(body)) if route.takes_binary_tensors else len(body)
-        text, binary = body[:length], memoryview(body)[length:]
+        text, binary = memoryview(body)[:length], memoryview(body)[length:]
         if length <= _SMALL_BYTES:
-            return CheckedBody(route.check(text, len(binary), ticket), binary)
+            return CheckedBody(route.check(bytes(text), len(binary), ticket), binary)
         try:
-            checking = self._pool.submit(route.check, text, len(binary), ticket)
-            return CheckedBody(await asyncio.wrap_future(checking), binary)
+            return CheckedBody(await self._check_apart(route, text, len(binary), ticket), binary)
         except BrokenProcessPool:
             signal.raise_signal(signal.SIGTERM)  # The supervisor starts a whole front again.
-        except MemoryError:
+        except (MemoryError, OSError):
             pass
         raise Refusal(503, "overloaded: there is no memory to check so large a body")
+
+    async def _check_apart(
+        self, route: Route, text: memoryview, binary_bytes: int, ticket: str
+    ) -> bytes:
+        """It goes and comes back in a file in memory, since pickling would hold the lock too."""
+        descriptor = os.memfd_create("body")
+        file = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+        try:
+            await asyncio.to_thread(file.write_bytes, text)
+            checking = self._pool.submit(_check_in_place, route, file, binary_bytes, ticket)
+            await asyncio.wrap_future(checking)
+            return await asyncio.to_thread(file.read_bytes)
+        finally:
+            os.close(descriptor)
+
+
+def _check_in_place(route: Route, file: Path, binary_bytes: int, ticket: str) -> None:
+    file.write_bytes(route.check(file.read_bytes(), binary_bytes, ticket))
 
 
 def _json_length(headers: Mapping[str, str], body_bytes: int) -> int:

@@ -29,6 +29,10 @@ class Response:
         self._pieces: list[bytes] = []
         self.parser = httptools.HttpResponseParser(self)
 
+    @property
+    def has_news(self) -> bool:
+        return self.complete or bool(self._pieces)
+
     def take_body(self) -> bytes:
         body = b"".join(self._pieces)
         self._pieces.clear()
@@ -59,7 +63,7 @@ class Upstream:
     async def request(
         self, method: str, path: str, headers: Mapping[str, str], body: Sequence[bytes | memoryview]
     ) -> AsyncGenerator[Response, None]:
-        """Yields the response once it has its headers, and again whenever it has grown."""
+        """Yields the response whenever its body has grown, and at its end."""
         headers = {**headers, **self._own_headers, "content-length": str(sum(map(len, body)))}
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         reader, writer = await self._connect()
@@ -70,7 +74,7 @@ class Upstream:
                 if not (data := await reader.read(_READ_BYTES)):
                     raise ConnectionResetError("Triton closed the connection")
                 response.parser.feed_data(data)
-                if response.status:
+                if response.has_news:
                     yield response
         finally:
             if response.complete and response.reusable and len(self._idle) < _MAX_IDLE:
