@@ -6,12 +6,13 @@ import os
 import re
 import signal
 from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
 
-from triptych.front.bodies import decompress
+from triptych.front.bodies import Check, decompress
 from triptych.front.refusal import Refusal, invalid
 from triptych.front.routes import Route
 from triptych.launcher.children import end_with_parent
@@ -30,14 +31,18 @@ class CheckedBody:
 
 
 class Checker:
-    """A parser holds the interpreter's lock, so a thread would stall the event loop as well."""
+    """A parser holds the interpreter's lock, so a thread would stall the event loop as well.
+
+    So would a `ProcessPoolExecutor`, which pickles a body. It also needs room in /dev/shm.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         """It forks, so it must come before any thread or connection."""
         self._max_bytes = max_bytes
-        context = multiprocessing.get_context("fork")
-        self._pool = ProcessPoolExecutor(_WORKERS, context, end_with_parent, (signal.SIGKILL,))
-        self._pool.submit(os.getpid).result()
+        self._idle_workers: SimpleQueue[Connection] = SimpleQueue()
+        for _ in range(_WORKERS):
+            self._idle_workers.put(_start_worker())
+        self._threads = ThreadPoolExecutor(_WORKERS)
 
     async def check(
         self, route: Route, headers: Mapping[str, str], body: bytes, ticket: str
@@ -52,31 +57,57 @@ class Checker:
         text, binary = memoryview(body)[:length], memoryview(body)[length:]
         if length <= _SMALL_BYTES:
             return CheckedBody(route.check(bytes(text), len(binary), ticket), binary)
-        try:
-            return CheckedBody(await self._check_apart(route, text, len(binary), ticket), binary)
-        except BrokenProcessPool:
-            signal.raise_signal(signal.SIGTERM)  # The supervisor starts a whole front again.
-        except (MemoryError, OSError):
-            pass
-        raise Refusal(503, "overloaded: there is no memory to check so large a body")
+        checking = self._threads.submit(self._check_apart, route.check, text, len(binary), ticket)
+        return CheckedBody(await asyncio.wrap_future(checking), binary)
 
-    async def _check_apart(
-        self, route: Route, text: memoryview, binary_bytes: int, ticket: str
-    ) -> bytes:
-        """It goes and comes back in a file in memory, since pickling would hold the lock too."""
-        descriptor = os.memfd_create("body")
-        file = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+    def _check_apart(self, check: Check, text: memoryview, binary_bytes: int, ticket: str) -> bytes:
+        worker = self._idle_workers.get()
         try:
-            await asyncio.to_thread(file.write_bytes, text)
-            checking = self._pool.submit(_check_in_place, route, file, binary_bytes, ticket)
-            await asyncio.wrap_future(checking)
-            return await asyncio.to_thread(file.read_bytes)
+            worker.send((check, binary_bytes, ticket))
+            worker.send_bytes(text)
+            if refusal := worker.recv():
+                raise refusal
+            return worker.recv_bytes()
+        except (EOFError, OSError, MemoryError):
+            os.kill(os.getpid(), signal.SIGTERM)  # The supervisor starts a whole front again.
+            raise _no_memory() from None
         finally:
-            os.close(descriptor)
+            self._idle_workers.put(worker)
 
 
-def _check_in_place(route: Route, file: Path, binary_bytes: int, ticket: str) -> None:
-    file.write_bytes(route.check(file.read_bytes(), binary_bytes, ticket))
+def _start_worker() -> Connection:
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        multiprocessing.get_context("fork").Process(
+            target=_work, args=[theirs], daemon=True
+        ).start()
+    return ours
+
+
+def _work(front: Connection) -> None:
+    end_with_parent(signal.SIGKILL)
+    with suppress(EOFError, OSError):
+        while True:
+            _check_next(front)
+
+
+def _check_next(front: Connection) -> None:
+    """Answers with a refusal, or with None and then the JSON for Triton."""
+    check, binary_bytes, ticket = front.recv()
+    text = front.recv_bytes()
+    try:
+        checked = check(text, binary_bytes, ticket)
+    except Refusal as refusal:
+        front.send(refusal)
+    except MemoryError:
+        front.send(_no_memory())
+    else:
+        front.send(None)
+        front.send_bytes(checked)
+
+
+def _no_memory() -> Refusal:
+    return Refusal(503, "overloaded: there is no memory to check so large a body")
 
 
 def _json_length(headers: Mapping[str, str], body_bytes: int) -> int:
