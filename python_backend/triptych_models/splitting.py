@@ -1,4 +1,4 @@
-"""How a decoder is divided among ranks. GPT-2's and Llama's blocks name their layers alike.
+"""How a decoder is divided among ranks. Every family's blocks name their layers alike.
 
 Layers that fan out (qkv, up, gate, the vocabulary) are cut by outputs. Those that fan back in are
 cut by inputs, and their results added up over the ranks. Routed experts stay whole on each rank.
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from triptych_contract.errors import TriptychError
+from triptych_models.layers.ops import QueryKeyNorm
 from triptych_models.layers.rotary import Rotate
 from triptych_models.saved import FloatTypes
 
@@ -111,7 +112,8 @@ class Split:
             op: Any = module.get_submodule(".".join([*owners, "attention"]))
             parts, first = [], 0
             for heads in (op.heads, op.kv_heads, op.kv_heads):
-                mine = width.of(size := heads * op.head_size)
+                size = heads * op.head_size
+                mine = width.of(size)
                 parts.append(stored[first + mine.start : first + mine.stop])
                 first += size
             value = torch.cat(parts)
@@ -129,8 +131,12 @@ class Split:
         block.attention.layer = layer
         block.attention.heads //= self.width.count
         block.attention.kv_heads //= self.width.count
-        if isinstance(rotate := getattr(block, "rotate", None), Rotate):
-            rotate.turned //= self.width.count
+        for op in block.modules():
+            if isinstance(op, Rotate):
+                op.turned //= self.width.count
+            elif isinstance(op, QueryKeyNorm):
+                op.heads //= self.width.count
+                op.kv_heads //= self.width.count
 
     def _every_logit(self, vocab: nn.Linear, _: object, logits: Tensor) -> Tensor:
         size, count = vocab.out_features, self.width.count

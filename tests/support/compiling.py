@@ -19,7 +19,7 @@ from triptych_backend.runtime.torch.kernels.gating import silu_gate
 from triptych_backend.runtime.torch.kernels.norms import AddNorm
 from triptych_backend.runtime.torch.kernels.sampling import race
 from triptych_models.layers.experts import Experts
-from triptych_models.layers.ops import CausalAttention
+from triptych_models.layers.ops import CausalAttention, QueryKeyNorm
 
 # Heads, key heads, head size, whether it rotates, and type: GPT-2, Llama 1B, OPT-2.7B and Qwen2-7B.
 ATTENTION = [
@@ -46,19 +46,22 @@ def compile_only(kernel, *arguments, _run=triton.JITFunction.run, **options):
     print(compiled.name, len(compiled.asm["cubin"]), compiled.metadata.shared)
 
 
+def attend(op, dtype, rotary, norm=None):
+    device, width = Device(), (op.heads + 2 * op.kv_heads) * op.head_size
+    for lengths in ([(9, 1)], [(0, 99), *[(9, 1)] * 40]):
+        batch = batch_of(lengths)
+        cache = PagedCache([op], batch.block_tables.size, dtype, device)
+        qkv = torch.zeros(len(batch.positions), width, dtype=dtype)
+        rotation = (torch.zeros(len(qkv), op.head_size),) * 2 if rotary else None
+        kernel_attention(batch, op, cache, device).attend(op, qkv, rotation, norm)
+
+
 def main():
     triton.runtime.driver.set_active(AbsentGpu())
     triton.JITFunction.run = compile_only
-    device = Device()
     race(torch.zeros(2, 50257), torch.zeros(2, 1, dtype=torch.int64))
     for heads, kv_heads, size, rotary, dtype in ATTENTION:
-        op = CausalAttention(0, heads, size, 0.1, kv_heads)
-        for lengths in ([(9, 1)], [(0, 99), *[(9, 1)] * 40]):
-            batch = batch_of(lengths)
-            cache = PagedCache([op], batch.block_tables.size, dtype, device)
-            qkv = torch.zeros(len(batch.positions), (heads + 2 * kv_heads) * size, dtype=dtype)
-            rotation = (torch.zeros(len(qkv), size),) * 2 if rotary else None
-            kernel_attention(batch, op, cache, device).attend(op, qkv, rotation)
+        attend(CausalAttention(0, heads, size, 0.1, kv_heads), dtype, rotary)
         x = torch.zeros(2, heads * size, dtype=dtype)
         AddNorm((nn.RMSNorm if rotary else nn.LayerNorm)(heads * size, 1e-5), dtype)(x.float(), x)
         silu_gate(x)
@@ -66,6 +69,9 @@ def main():
         experts.router.data = experts.router.float()
         for tokens in (1, 40):
             GroupedExperts(experts)(torch.zeros(tokens, 1280))
+    # Gemma 3 1B's: a sliding window, a norm on the queries and keys, and the widest heads.
+    op = CausalAttention(0, 4, 256, 0.1, kv_heads=1, window=512)
+    attend(op, torch.bfloat16, rotary=True, norm=QueryKeyNorm(4, 1, 256, 1e-6))
 
 
 if __name__ == "__main__":

@@ -11,10 +11,13 @@ from triptych_backend.runtime.attention.tiles import TILE_FIELDS
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.runtime.torch.kernels import gating
 from triptych_backend.runtime.torch.kernels.norms import AddNorm
+from triptych_models.layers.ops import causal_mask
 from triptych_models.layers.rotary import Rotate
 
 
-def _attend(self, op, qkv, rotation=None):
+def _attend(self, op, qkv, rotation=None, norm=None):
+    if norm:
+        qkv = norm(qkv)
     if rotation:
         qkv = Rotate(op.heads + op.kv_heads, op.head_size)(qkv, rotation)
 
@@ -30,7 +33,7 @@ def _attend(self, op, qkv, rotation=None):
             blocks = self.block_tables.flatten()[table + others // BLOCK_SIZE]
             slots = blocks * BLOCK_SIZE + others % BLOCK_SIZE
             heads = [one.transpose(0, 1) for one in (q[own], keys[slots], values[slots])]
-            mask = others <= self.positions[own, None]
+            mask = causal_mask(self.positions[own, None], others, op.window, q.dtype)
             mixed = torch.nn.functional.scaled_dot_product_attention(
                 *heads, mask, scale=op.scale, enable_gqa=True
             )

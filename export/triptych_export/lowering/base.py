@@ -4,6 +4,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -44,8 +45,8 @@ class Lowering(ABC):
         # Norms that have taken the calibration's mean off their output.
         self.centred: set[fx.Node] = set()
         self.masks: dict[nn.Module, str] = {}
-        # How many axes come before a row's channels.
-        self.row_axes = len(next(iter(spec.inputs.values()))[1]) - 1
+        # How many axes come before a token's channels.
+        self.token_axes = len(next(iter(spec.inputs.values()))[1]) - 1
         self.rules: dict[type[nn.Module], Callable[..., Any]] = {
             nn.Embedding: self.embedding,
             nn.LayerNorm: self.layer_norm,
@@ -60,6 +61,7 @@ class Lowering(ABC):
             ops.LearnedRows: self.learned_rows,
             ops.OutputHead: self.output_head,
             ops.Patches: self.patches,
+            ops.QueryKeyNorm: self.query_key_norm,
             ops.RelativeBias: self.relative_bias,
             ops.Reshape: self.reshape,
             ops.Rows: self.rows,
@@ -140,6 +142,10 @@ class Lowering(ABC):
         tensor = self.read(node, name) if tensor is None else tensor
         return self.writer.weight(f"{node.target}.{name}", tensor)
 
+    def slice(self, x: str, start: int, stop: int, axis: int) -> str:
+        constant = self.writer.constant
+        return self.writer.node("Slice", x, constant(start), constant(stop), constant(axis))
+
     def block(self, node: fx.Node, weight: Tensor) -> int | None:
         block = self.int8.block_for(str(node.target), weight.shape[1]) if self.int8 else None
         self.num_quantised += bool(block)
@@ -168,6 +174,17 @@ class Lowering(ABC):
         if isinstance(norm, nn.RMSNorm):
             return self.rms_norm(self.wide(x), affine[0], eps)
         return self.writer.node("LayerNormalization", self.wide(x), *affine, epsilon=eps)
+
+    def query_key_norm(self, node: fx.Node, op: ops.QueryKeyNorm, qkv: str) -> str:
+        add, constant = self.writer.node, self.writer.constant
+        unchanged = [0] * self.token_axes
+        by_head = add("Reshape", self.wide(qkv), constant(*unchanged, -1, op.head_size))
+        bounds = accumulate([op.heads, op.kv_heads, op.kv_heads], initial=0)
+        q, k, v = (self.slice(by_head, *span, axis=self.token_axes) for span in pairwise(bounds))
+        q = self.rms_norm(q, self.put(node, "query"), op.eps)
+        k = self.rms_norm(k, self.put(node, "key"), op.eps)
+        joined = add("Concat", q, k, v, axis=self.token_axes)
+        return add("Reshape", joined, constant(*unchanged, -1))
 
     def linear(self, node: fx.Node, layer: nn.Linear, x: str) -> str:
         weight = self.read(node, "weight")
@@ -230,8 +247,7 @@ class Lowering(ABC):
         return self.writer.node("Concat", *map(self.wide, parts), axis=op.axis)
 
     def rows(self, node: fx.Node, op: ops.Rows, x: str) -> str:
-        bounds = map(self.writer.constant, (op.start, op.stop, 1))
-        return self.writer.node("Slice", self.wide(x), *bounds)
+        return self.slice(self.wide(x), op.start, op.stop, axis=1)
 
     def reshape(self, node: fx.Node, op: ops.Reshape, x: str) -> str:
         return self.writer.node("Reshape", self.wide(x), self.writer.constant(*op.shape))

@@ -129,10 +129,9 @@ class CpuLowering(Lowering):
     def cross_attention(
         self, node: fx.Node, op: ops.CrossAttention, q: str, mask: str, source: None
     ) -> str:
-        """The kernel that reads a cache in place also writes, so it gets the same rows again."""
+        """The kernel that reads a cache in place also writes, so it gets the same tokens again."""
         width = op.heads * op.head_size
-        bounds = map(self.writer.constant, (width, 3 * width, 1))
-        again = self.writer.node("Slice", self.qkv_by_layer[op.layer], *bounds)
+        again = self.slice(self.qkv_by_layer[op.layer], width, 3 * width, axis=1)
         return self.on_the_cache(
             op, self.writer.node("Concat", q, again, axis=1), mask, "same_cache"
         )
@@ -140,13 +139,16 @@ class CpuLowering(Lowering):
     def on_the_cache(
         self, op: ops.CausalAttention | ops.CrossAttention, qkv: str, bias: str, output: str
     ) -> str:
-        """Packed rows go onto the grid that `OnnxDecoder` describes, and come back packed."""
+        """Packed tokens go onto the grid that `OnnxDecoder` describes, and come back packed."""
         writer = self.writer
         size = op.head_size + -op.head_size % 8  # The kernel takes only multiples of 8.
         qkv = self.resize_heads(qkv, op.heads + 2 * op.kv_heads, size - op.head_size)
         shape = ("lines", op.kv_heads, "capacity", size)
         halves = (2 * op.layer, 2 * op.layer + 1)
         grid = writer.node("Gather", qkv, writer.input("cell_rows", np.int64, ("lines", "columns")))
+        options: dict[str, Any] = {}
+        if isinstance(op, ops.CausalAttention) and op.window:
+            options["local_window_size"] = op.window  # It counts the token itself, as ours does.
         mixed = writer.node(
             "GroupQueryAttention",
             *(grid, "", ""),
@@ -162,12 +164,13 @@ class CpuLowering(Lowering):
             num_heads=op.heads,
             kv_num_heads=op.kv_heads,
             scale=op.scale,
+            **options,
         )
         packed = writer.node("GatherND", mixed, writer.input("row_cells", np.int64, ("rows", 2)))
         return self.resize_heads(packed, op.heads, op.head_size - size)
 
     def resize_heads(self, x: str, heads: int, change: int) -> str:
-        """Add zero channels to each head of x [rows, width], or drop its last ones."""
+        """Add zero channels to each head of x [tokens, width], or drop its last ones."""
         if not change:
             return x
         add, constant = self.writer.node, self.writer.constant

@@ -18,23 +18,26 @@ def angles(
 ) -> tuple[str, ...]:
     add = graph.writer.node
     if positions is None:
-        return tuple(graph.put(node, f"waves.{n}", wave) for n, wave in enumerate(op()))
+        cos, sin = op()
+        return graph.put(node, "cos", cos), graph.put(node, "sin", sin)
     places = add("Cast", positions, to=TensorProto.FLOAT)
     places = add("Unsqueeze", places, graph.writer.constant(-3, -2, -1))
     turns = add("Mul", places, graph.put(node, "frequencies", op.frequencies))
     return add("Cos", turns), add("Sin", turns)
 
 
-def rotate(graph: "Lowering", _: fx.Node, op: rotary.Rotate, x: str, waves: tuple[str, str]) -> str:
-    add, constant, rows = graph.writer.node, graph.writer.constant, [0] * graph.row_axes
-    heads = add("Reshape", graph.wide(x), constant(*rows, -1, 2, op.head_size // 2))
-    some, rest = (
-        add("Slice", heads, *map(constant, (start, stop, len(rows))))
-        for start, stop in ((0, op.turned), (op.turned, 2**31 - 1))
-    )
-    partners = add("Gather", some, constant(1, 0), axis=len(rows) + 1)
-    turned = add("Add", add("Mul", some, waves[0]), add("Mul", partners, waves[1]))
-    return add("Reshape", add("Concat", turned, rest, axis=len(rows)), constant(*rows, -1))
+def rotate(
+    graph: "Lowering", _: fx.Node, op: rotary.Rotate, x: str, cos_sin: tuple[str, str]
+) -> str:
+    add, constant = graph.writer.node, graph.writer.constant
+    cos, sin = cos_sin
+    unchanged, head_axis = [0] * graph.token_axes, graph.token_axes
+    heads = add("Reshape", graph.wide(x), constant(*unchanged, -1, 2, op.head_size // 2))
+    some = graph.slice(heads, 0, op.turned, axis=head_axis)
+    rest = graph.slice(heads, op.turned, 2**31 - 1, axis=head_axis)
+    partners = add("Gather", some, constant(1, 0), axis=head_axis + 1)
+    turned = add("Add", add("Mul", some, cos), add("Mul", partners, sin))
+    return add("Reshape", add("Concat", turned, rest, axis=head_axis), constant(*unchanged, -1))
 
 
 def flow_attention(graph: "Lowering", node: fx.Node, op: ops.FlowAttention, qkv: str) -> str:

@@ -16,6 +16,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from torch import Tensor, fx
 from torch.nn import functional
 
+from triptych_contract.errors import TriptychError
 from triptych_export.lowering.base import Lowering
 from triptych_export.lowering.description import GraphSpec, Precision
 from triptych_export.lowering.writer import ONNX_TYPES, GraphWriter
@@ -99,7 +100,8 @@ class TensorRtLowering(Lowering):
         return add("Mul", add("Div", x, size), scale)
 
     def activation(self, node: fx.Node, op: ops.Activation, x: str) -> str:
-        add, scalar, x = self.writer.node, self.writer.scalar, self.wide(x)
+        add, scalar = self.writer.node, self.writer.scalar
+        x = self.wide(x)
         if op.kind == "silu":
             return add("Mul", x, add("Sigmoid", x))
         if op.kind == "gelu":
@@ -127,7 +129,7 @@ class TensorRtLowering(Lowering):
         return self.join_heads(add("MatMul", self.softmax(self.scores(q, k, op.scale), mask), v))
 
     def cached(self, op: ops.CausalAttention | ops.CrossAttention, past: str) -> list[str]:
-        """The first rows of a layer's keys, and of its values."""
+        """A layer's keys and values for the first `past` tokens."""
         shape = ("lines", op.kv_heads, "capacity", op.head_size)
         names = (f"cache.{index}" for index in (2 * op.layer, 2 * op.layer + 1))
         inputs = (self.writer.input(name, self.cache_type, shape) for name in names)
@@ -140,12 +142,15 @@ class TensorRtLowering(Lowering):
     def causal_attention(
         self, node: fx.Node, op: ops.CausalAttention, qkv: str, bias: str | None = None
     ) -> str:
-        """Cached and new rows share one softmax, and are never copied into one tensor."""
-        writer, add, constant = self.writer, self.writer.node, self.writer.constant
+        """Cached and new tokens share one softmax, and are never copied into one tensor."""
+        if op.window:
+            raise TriptychError("TensorRT's decoder has no sliding window; use --runtime torch")
+        writer = self.writer
+        add, constant = writer.node, writer.constant
         heads = add("Reshape", self.narrow(qkv), constant(0, 0, -1, op.head_size))
 
         def some_heads(first: int, count: int) -> str:
-            return add("Slice", heads, constant(first), constant(first + count), constant(2))
+            return self.slice(heads, first, first + count, axis=2)
 
         def regrouped(x: str, count: int) -> str:
             """Heads that share their keys become further rows of one head, and back."""
@@ -178,7 +183,7 @@ class TensorRtLowering(Lowering):
             self.writer.output("new_cache", self.new_cache_shape, joined, self.cache_type)
 
     def by_head(self, x: str) -> str:
-        """[items, rows, heads, size] -> [items, heads, rows, size]."""
+        """[batch, tokens, heads, size] -> [batch, heads, tokens, size]."""
         return self.half(self.writer.node("Transpose", x, perm=[0, 2, 1, 3]))
 
     def join_heads(self, x: str) -> str:

@@ -41,9 +41,9 @@ class Flow(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """[images, rows, width] -> the queries' outputs, in the same shape."""
-        x, waves = self.join(features, self.queries(features)), self.angles()
+        x, cos_sin = self.join(features, self.queries(features)), self.angles()
         for block in self.blocks:
-            x = block(x, waves)
+            x = block(x, cos_sin)
         queries: Tensor = self.norm(self.of_queries(x))
         return queries
 

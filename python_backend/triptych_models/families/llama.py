@@ -12,7 +12,7 @@ from triptych_contract.errors import TriptychError, quote
 from triptych_models.configs import head_size, read_config
 from triptych_models.layers import ops
 from triptych_models.layers.experts import Experts
-from triptych_models.layers.rotary import Angles, Rotate, Waves
+from triptych_models.layers.rotary import Angles, CosSin, Rotate
 from triptych_models.weight_map import Stored, WeightMap, first_present
 
 _ROPE_KEYS = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor")
@@ -142,8 +142,8 @@ class Block(nn.Module):
         choice = config.n_routed_experts, config.num_experts_per_tok, config.routed_scaling_factor
         self.experts = Experts(width, inner, *choice) if sparse else None
 
-    def forward(self, x: Tensor, waves: Waves) -> Tensor:
-        mixed = self.attention(self.rotate(self.qkv(self.attention_norm(x)), waves))
+    def forward(self, x: Tensor, cos_sin: CosSin) -> Tensor:
+        mixed = self.attention(self.rotate(self.qkv(self.attention_norm(x)), cos_sin))
         x = x + self.attention_out(mixed)
         change = self.mlp(normed := self.mlp_norm(x))
         out: Tensor = x + (change if self.experts is None else self.experts(normed) + change)
@@ -172,9 +172,9 @@ class Llama(nn.Module):
     def forward(
         self, embeds: Tensor, positions: Tensor, logit_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
-        x, waves = embeds, self.angles(positions)
+        x, cos_sin = embeds, self.angles(positions)
         for block in self.blocks:
-            x = block(x, waves)
+            x = block(x, cos_sin)
         outputs: tuple[Tensor, Tensor] = self.head(x, logit_rows)
         return outputs
 

@@ -53,7 +53,8 @@ def _attend(
 ) -> Tensor:
     size = q.shape[-1] // heads
     q, k, v = (x.unflatten(-1, (-1, size)).transpose(-3, -2) for x in (q, k, v))
-    if (group := heads // k.shape[-3]) > 1:
+    group = heads // k.shape[-3]
+    if group > 1:
         k, v = (x.repeat_interleave(group, dim=-3) for x in (k, v))
     bias = None if bias is None else bias.to(q.dtype)
     mixed = functional.scaled_dot_product_attention(q, k, v, bias, scale=scale)
@@ -61,9 +62,9 @@ def _attend(
 
 
 class Attention(nn.Module):
-    """q [batch, rows, width], k and v [batch, others, width] -> like q.
+    """q [batch, queries, width], k and v [batch, keys, width] -> like q.
 
-    `bias` [batch, heads or 1, rows, others] is added to the scores.
+    `bias` [batch, heads or 1, queries, keys] is added to the scores.
     """
 
     def __init__(self, heads: int, head_size: int, scale: float | None = None) -> None:
@@ -113,22 +114,74 @@ class _OnTheCache(nn.Module):
 
 
 class CausalAttention(_OnTheCache):
-    """Each row sees its own sequence up to itself: q, k and v side by side -> like q.
+    """Each token sees its own sequence up to itself: q, k and v side by side -> like q.
 
-    Here a sequence comes whole. A runtime's lowering keeps the earlier rows in a KV cache.
+    With a sliding `window`, it sees only that many tokens, of which it is the last.
+    Here a sequence comes whole. A runtime's lowering keeps the earlier tokens in a KV cache.
     """
 
+    def __init__(
+        self,
+        layer: int,
+        heads: int,
+        head_size: int,
+        scale: float,
+        kv_heads: int | None = None,
+        window: int | None = None,
+    ) -> None:
+        super().__init__(layer, heads, head_size, scale, kv_heads)
+        self.window = window
+
     def forward(self, qkv: Tensor, bias: Tensor | None = None) -> Tensor:
-        q, k, v = qkv.split([n * self.head_size for n in (self.heads, *[self.kv_heads] * 2)], -1)
-        later = qkv.new_full((qkv.shape[-2],) * 2, -torch.inf).triu(1)
-        return _attend(q, k, v, self.heads, self.scale, later if bias is None else later + bias)
+        kv_width = self.kv_heads * self.head_size
+        q, k, v = qkv.split([self.heads * self.head_size, kv_width, kv_width], -1)
+        positions = torch.arange(qkv.shape[-2], device=qkv.device)
+        mask = causal_mask(positions[:, None], positions, self.window, qkv.dtype)
+        return _attend(q, k, v, self.heads, self.scale, mask if bias is None else mask + bias)
+
+
+def causal_mask(
+    query_positions: Tensor, key_positions: Tensor, window: int | None, dtype: torch.dtype
+) -> Tensor:
+    """What to add to the scores: minus infinity where a query does not see a key, and else 0."""
+    unseen = key_positions > query_positions
+    if window:
+        unseen |= key_positions <= query_positions - window
+    return torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
+
+
+def has_sliding_window(network: nn.Module) -> bool:
+    return any(isinstance(op, CausalAttention) and op.window for op in network.modules())
+
+
+class QueryKeyNorm(nn.Module):
+    """An RMS norm on each head's query and key: q, k and v side by side -> the same shape.
+
+    All queries share one scale, and all keys another. It computes in fp32.
+    """
+
+    def __init__(self, heads: int, kv_heads: int, head_size: int, eps: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.kv_heads = kv_heads
+        self.head_size = head_size
+        self.eps = eps
+        self.query = nn.Parameter(torch.ones(head_size))
+        self.key = nn.Parameter(torch.ones(head_size))
+
+    def forward(self, qkv: Tensor) -> Tensor:
+        by_head = qkv.unflatten(-1, (-1, self.head_size))
+        q, k, v = by_head.split([self.heads, self.kv_heads, self.kv_heads], dim=-2)
+        q = functional.rms_norm(q.float(), [self.head_size], self.query.float(), self.eps)
+        k = functional.rms_norm(k.float(), [self.head_size], self.key.float(), self.eps)
+        return torch.cat([q.to(v.dtype), k.to(v.dtype), v], dim=-2).flatten(-2)
 
 
 class CrossAttention(_OnTheCache):
-    """q [..., rows, width] sees `source` [..., others, 2 * layers * width]: keys, values, by layer.
+    """q [..., tokens, width] sees `source` [..., its tokens, 2 * layers * width]: k, v by layer.
 
     A runtime's lowering has no `source`. It reads this layer's cache, of which `mask` leaves the
-    source's rows.
+    source's tokens.
     """
 
     def forward(self, q: Tensor, mask: Tensor, source: Tensor) -> Tensor:
@@ -137,7 +190,7 @@ class CrossAttention(_OnTheCache):
 
 
 class RelativeBias(nn.Module):
-    """T5's: distances [batch, rows, others], from a row to another -> [batch, heads, rows, others].
+    """T5's: distances [batch, queries, keys] -> a bias [batch, heads, queries, keys].
 
     Near distances have a bucket each, and far ones share buckets that grow logarithmically.
     """
@@ -148,10 +201,13 @@ class RelativeBias(nn.Module):
         self.reach = reach
         distances = torch.arange(-reach, reach + 1, device="cpu")
         count = buckets // 2 if both_ways else buckets
-        gaps, near = distances.abs() if both_ways else (-distances).clamp(min=0), count // 2
+        gaps = distances.abs() if both_ways else (-distances).clamp(min=0)
+        near = count // 2
         shares = (gaps.clamp(min=near) / near).log() / math.log(reach / near)
         far = (near + (shares * (count - near)).long()).clamp(max=count - 1)
-        found = torch.where(gaps < near, gaps, far) + count * (distances > 0) * both_ways
+        found = torch.where(gaps < near, gaps, far)
+        if both_ways:  # Later tokens have the second half of the buckets.
+            found = torch.where(distances > 0, found + count, found)
         # Worked out once, on the host: a device's logarithm could round across a boundary.
         self.buckets = nn.Buffer(found, persistent=False)
 
@@ -218,7 +274,7 @@ class LearnedRows(nn.Module):
 class OutputHead(nn.Module):
     """The last norm and the vocabulary projection, together because int8 must fold them.
 
-    x [rows, width], logit_rows [n] -> hidden [rows, width], logits [n, vocab].
+    x [tokens, width], logit_rows [n] -> hidden [tokens, width], logits [n, vocab].
     """
 
     def __init__(self, width: int, vocab_size: int, eps: float, rms: bool = False) -> None:

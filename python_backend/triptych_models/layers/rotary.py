@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-Waves = tuple[Tensor, Tensor]
+CosSin = tuple[Tensor, Tensor]
 
 
 class Angles(nn.Module):
@@ -18,7 +18,7 @@ class Angles(nn.Module):
         self.frequencies = nn.Buffer(both_halves, persistent=False)
         self.fixed = nn.Buffer(torch.arange(count, device="cpu")[None], persistent=False)
 
-    def forward(self, positions: Tensor | None = None) -> Waves:
+    def forward(self, positions: Tensor | None = None) -> CosSin:
         places = self.fixed if positions is None else positions
         angles = places[..., None, None, None].float() * self.frequencies
         return angles.cos(), angles.sin()
@@ -32,8 +32,9 @@ class Rotate(nn.Module):
         self.turned = turned
         self.head_size = head_size
 
-    def forward(self, x: Tensor, waves: Waves) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: CosSin) -> Tensor:
+        cos, sin = cos_sin
         heads = x.unflatten(-1, (-1, 2, self.head_size // 2))
         some, rest = heads[..., : self.turned, :, :], heads[..., self.turned :, :, :]
-        turned = some * waves[0] + some.flip(-2) * waves[1]
+        turned = some * cos + some.flip(-2) * sin
         return torch.cat([turned.to(x.dtype), rest], dim=-3).flatten(-3)

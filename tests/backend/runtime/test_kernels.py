@@ -21,7 +21,7 @@ from triptych_backend.runtime.torch.kernels.norms import AddNorm
 from triptych_backend.runtime.torch.kernels.sampling import race
 from triptych_contract.settings import Settings
 from triptych_models.layers.experts import Experts
-from triptych_models.layers.ops import CausalAttention
+from triptych_models.layers.ops import CausalAttention, QueryKeyNorm
 from triptych_models.layers.rotary import Angles, Rotate
 
 LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -94,9 +94,30 @@ def test_attention_and_the_cache_write(place, step, heads, kv_heads, size, rotar
     check(ours.tensors[written], theirs.tensors[written], dtype)
 
 
-def test_plain_attention_in_chunks_equals_the_networks_own_on_the_whole(place):
+@pytest.mark.parametrize(("step", "window"), [("one decodes", 70), ("drafts", 1), ("mixed", 19)])
+def test_a_window_and_a_norm_on_heads_and_no_block_outside_the_window_is_read(place, step, window):
     device, dtype = place
-    op, whole = CausalAttention(0, 4, 8, 0.3, 2), batch_of([(0, 50)])
+    op, batch = CausalAttention(0, 6, 10, 0.3, kv_heads=2, window=window), batch_of(STEPS[step])
+    ours = filled_cache(batch, op, dtype, device)
+    for table, (num_cached, _) in zip(batch.block_tables, STEPS[step], strict=True):
+        for block in table[: max(0, num_cached - window + 1) // 16]:
+            ours.tensors[:, :, 16 * block : 16 * (block + 1)] = torch.nan
+    theirs = PagedCache([op], ours.num_blocks, torch.float32, device)
+    theirs.tensors.copy_(ours.tensors)
+    norm = redraw(QueryKeyNorm(6, 2, 10, 1e-6), spread=1).to(device.where)
+    qkv = torch.randn(len(batch.positions), 100).to(device.where, dtype)
+    rotation = Angles(torch.rand(5)).to(device.where)(device.upload(batch.positions))
+
+    rotated = Rotate(8, 10)(norm(qkv.float()), rotation)
+    expected = PlainAttention(batch, theirs, device).attend(op, rotated)
+    found = kernel_attention(batch, op, ours, device).attend(op, qkv.clone(), rotation, norm)
+    check(found, expected, dtype)
+
+
+@pytest.mark.parametrize("window", [None, 1, 5, 17])
+def test_plain_attention_in_chunks_equals_the_networks_own_on_the_whole(place, window):
+    device, dtype = place
+    op, whole = CausalAttention(0, 4, 8, 0.3, 2, window), batch_of([(0, 50)])
     cache = filled_cache(whole, op, dtype, device)
     qkv, parts = torch.randn(50, 64).to(device.where, dtype), []
     for start, end in ((0, 20), (20, 21), (21, 50)):

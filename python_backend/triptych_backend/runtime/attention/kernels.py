@@ -14,12 +14,29 @@ from torch import Tensor
 
 from triptych_backend.runtime.attention.tiles import TILE_FIELDS, TileShape
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
-from triptych_models.layers.ops import CausalAttention
-from triptych_models.layers.rotary import Waves
+from triptych_models.layers.ops import CausalAttention, QueryKeyNorm
+from triptych_models.layers.rotary import CosSin
 
 # Of the keys that one pass of the loop holds. Several passes' keys and values are in shared memory
 # at once, of which the smaller GPUs have 99 KiB.
 _KEY_BYTES_PER_PASS = 8192
+
+
+@triton.jit
+def _rms_norm(
+    low: tl.tensor,
+    high: tl.tensor,
+    scales: tl.tensor,
+    real: tl.tensor,
+    eps: float,
+    SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of heads that come as two halves, padded with zeros. `scales` points to the first half's."""
+    low, high = low.to(tl.float32), high.to(tl.float32)
+    size = tl.sqrt(tl.sum(low * low + high * high, axis=-1, keep_dims=True) / SIZE + eps)
+    low = low / size * tl.load(scales, mask=real, other=0.0)
+    high = high / size * tl.load(scales + SIZE // 2, mask=real, other=0.0)
+    return low, high
 
 
 @triton.jit
@@ -30,14 +47,21 @@ def store_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     cache_slots: tl.tensor,
+    query_scales: tl.tensor,
+    key_scales: tl.tensor,
+    eps: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     PADDED_GROUP: tl.constexpr,
     ROTARY: tl.constexpr,
+    NORMED: tl.constexpr,
 ) -> None:
-    """One token and key head: stores its key and value, and rotates its queries in place."""
+    """One token and key head: stores its key and value, and rotates its queries in place.
+
+    With `NORMED`, the key and the queries go through an RMS norm before they are rotated.
+    """
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(cache_slots + token).to(tl.int64)
     if slot < 0:  # The token is padding.
@@ -48,8 +72,11 @@ def store_kernel(
     in_low, in_high = channels < HALF, channels < SIZE - HALF
     row = qkv + token * (HEADS + 2 * KV_HEADS) * SIZE
     key = row + (HEADS + kv_head) * SIZE + channels
-    low, high = tl.load(key, mask=in_low), tl.load(key + HALF, mask=in_high)
+    low = tl.load(key, mask=in_low, other=0.0)
+    high = tl.load(key + HALF, mask=in_high, other=0.0)
     if ROTARY:
+        if NORMED:
+            low, high = _rms_norm(low, high, key_scales + channels, in_low, eps, SIZE)
         cosine = tl.load(cos + token * SIZE + HALF + channels, mask=in_low)
         sine = tl.load(sin + token * SIZE + HALF + channels, mask=in_low)
         low, high = low * cosine - high * sine, high * cosine + low * sine
@@ -58,7 +85,11 @@ def store_kernel(
         members = tl.arange(0, PADDED_GROUP)[:, None]
         queries = row + (kv_head * GROUP + members) * SIZE + channels[None, :]
         real = (members < GROUP) & in_low[None, :]
-        first, second = tl.load(queries, mask=real), tl.load(queries + HALF, mask=real)
+        first = tl.load(queries, mask=real, other=0.0)
+        second = tl.load(queries + HALF, mask=real, other=0.0)
+        if NORMED:
+            scales = query_scales + channels[None, :]
+            first, second = _rms_norm(first, second, scales, in_low[None, :], eps, SIZE)
         # Several threads may hold one element, and all must have read it before any writes.
         tl.debug_barrier()
         tl.store(queries, first * cosine[None, :] - second * sine[None, :], mask=real)
@@ -82,6 +113,7 @@ def attend_kernel(
     tiles: tl.tensor,
     block_tables: tl.tensor,
     log2_scale: float,
+    window: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -89,15 +121,17 @@ def attend_kernel(
     ROWS: tl.constexpr,
     KEYS_PER_PASS: tl.constexpr,
     SPLITS: tl.constexpr,
+    WINDOWED: tl.constexpr,
     BLOCK: tl.constexpr,
     FIELDS: tl.constexpr,
 ) -> None:
     """One tile, key head and share of the keys, with a running softmax in base 2.
 
     `out` is [tokens, heads, splits, size]. With several splits, `log_totals` gets each one's
-    weight, for `merge_kernel`.
+    weight, for `merge_kernel`. With a `window`, keys that no token of the tile sees are not read.
     """
-    tile, kv_head, split = tiles + tl.program_id(0) * FIELDS, tl.program_id(1), tl.program_id(2)
+    tile = tiles + tl.program_id(0) * FIELDS
+    kv_head, split = tl.program_id(1), tl.program_id(2)
     num_tokens = tl.load(tile + 1)
     if num_tokens == 0:
         return
@@ -115,13 +149,17 @@ def attend_kernel(
     own_positions = first_position + rows // GROUP
 
     length = first_position + num_tokens
-    share = tl.cdiv(length, SPLITS * KEYS_PER_PASS) * KEYS_PER_PASS
-    end = tl.minimum(length, (split + 1) * share)
+    first_key = 0
+    if WINDOWED:
+        first_key = tl.maximum(0, first_position - window + 1)
+    share = tl.cdiv(length - first_key, SPLITS * KEYS_PER_PASS) * KEYS_PER_PASS
+    begin = first_key + split * share
+    end = tl.minimum(length, begin + share)
     # Finite, so that a row that has seen no key yet makes no NaN.
     largest = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED_SIZE], tl.float32)
-    for start in range(split * share, end, KEYS_PER_PASS):
+    for start in range(begin, end, KEYS_PER_PASS):
         others = start + tl.arange(0, KEYS_PER_PASS)
         written = others < end
         blocks = tl.load(table + others // BLOCK, mask=written, other=0).to(tl.int64)
@@ -130,7 +168,10 @@ def attend_kernel(
         readable = written[:, None] & real_channels[None, :]
         some_keys = tl.load(keys + places, mask=readable, other=0.0)
         scores = tl.dot(queries, tl.trans(some_keys), input_precision="ieee") * log2_scale
-        scores = tl.where(others[None, :] <= own_positions[:, None], scores, float("-inf"))
+        seen = others[None, :] <= own_positions[:, None]
+        if WINDOWED:
+            seen &= others[None, :] > own_positions[:, None] - window
+        scores = tl.where(seen, scores, float("-inf"))
         new_largest = tl.maximum(largest, tl.max(scores, axis=1))
         weights = tl.exp2(scores - new_largest[:, None])
         shrink = tl.exp2(largest - new_largest)
@@ -189,10 +230,19 @@ class KernelAttention:
     tiles: Sequence[tuple[TileShape, Tensor]]
     out: Tensor
 
-    def attend(self, op: CausalAttention, qkv: Tensor, rotation: Waves | None = None) -> Tensor:
-        """With a `rotation`, it first turns the keys, and the queries in place."""
+    def attend(
+        self,
+        op: CausalAttention,
+        qkv: Tensor,
+        rotation: CosSin | None = None,
+        norm: QueryKeyNorm | None = None,
+    ) -> Tensor:
+        """With a `rotation`, it first turns the keys, and the queries in place.
+
+        A `norm` comes before that, and only with a rotation.
+        """
         keys, values = self.cache[op.layer]
-        cos, sin = rotation or (qkv, qkv)
+        cos, sin = rotation or (qkv, qkv)  # A pointer that is not read must still be given.
         store_kernel[len(qkv), op.kv_heads](
             qkv,
             cos,
@@ -200,12 +250,16 @@ class KernelAttention:
             keys,
             values,
             self.cache_slots,
+            query_scales=norm.query if norm else qkv,
+            key_scales=norm.key if norm else qkv,
+            eps=norm.eps if norm else 0.0,
             HEADS=op.heads,
             KV_HEADS=op.kv_heads,
             SIZE=op.head_size,
             PADDED_HALF=triton.next_power_of_2(op.head_size - op.head_size // 2),
             PADDED_GROUP=triton.next_power_of_2(op.heads // op.kv_heads),
             ROTARY=rotation is not None,
+            NORMED=norm is not None,
             num_warps=1,
         )
         for shape, tiles in self.tiles:
@@ -232,6 +286,7 @@ class KernelAttention:
             tiles,
             self.block_tables,
             op.scale * math.log2(math.e),
+            window=op.window or 0,
             HEADS=op.heads,
             KV_HEADS=op.kv_heads,
             SIZE=op.head_size,
@@ -239,6 +294,7 @@ class KernelAttention:
             ROWS=shape.rows,
             KEYS_PER_PASS=min(64, max(16, keys_per_pass)),
             SPLITS=shape.splits,
+            WINDOWED=bool(op.window),
             BLOCK=BLOCK_SIZE,
             FIELDS=TILE_FIELDS,
             num_warps=4,

@@ -18,11 +18,12 @@ from triptych_models.layers.experts import Experts
 from triptych_models.layers.rotary import Angles, Rotate
 from triptych_models.saved import FloatTypes
 
+_LEAVES = (PagedAttention, ops.Activation, ops.QueryKeyNorm, Angles, Rotate, Experts)
+
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        ours = isinstance(m, PagedAttention | ops.Activation | Angles | Rotate | Experts)
-        return ours or super().is_leaf_module(m, module_qualified_name)
+        return isinstance(m, _LEAVES) or super().is_leaf_module(m, module_qualified_name)
 
 
 def fuse(body: nn.Module, types: FloatTypes) -> nn.Module:
@@ -44,14 +45,21 @@ class _Fusion:
         self._types = types
 
     def rotation(self, node: fx.Node) -> None:
-        """The kernel that writes the cache also rotates."""
+        """The kernel that writes the cache also rotates, and applies a norm that comes before."""
         if not isinstance(self._module(node), PagedAttention):
             return
         (rotate,) = node.all_input_nodes
-        if isinstance(self._module(rotate), Rotate):
-            qkv, rotation = rotate.args
-            node.args, node.kwargs = (qkv,), {"rotation": rotation}
-            self.graph.erase_node(rotate)
+        if not isinstance(self._module(rotate), Rotate):
+            return
+        qkv, rotation = rotate.all_input_nodes
+        node.args = (qkv,)
+        node.update_kwarg("rotation", rotation)
+        self.graph.erase_node(rotate)
+        if isinstance(self._module(qkv), ops.QueryKeyNorm):
+            with self.graph.inserting_before(node):
+                node.update_kwarg("norm", self.graph.get_attr(str(qkv.target)))
+            node.args = qkv.args
+            self.graph.erase_node(qkv)
 
     def gate(self, node: fx.Node) -> None:
         """silu(gate(x)) * up(x)."""

@@ -4,6 +4,9 @@ A driver or a compiler may also get a kernel wrong without any error.
 """
 
 from collections.abc import Iterator
+from copy import copy
+from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +33,8 @@ from triptych_models.layers.rotary import Angles, Rotate
 
 # Each sequence's cached and new tokens: one that decodes alone, and a mixed step.
 _STEPS = ([(150, 1)], [(70, 1), (5, 2), (20, 70)])
+# A model's own window would be longer than those sequences, and so go unchecked.
+_SHORT_WINDOW = 48
 _MOST_ERROR = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.03}
 
 
@@ -77,16 +82,22 @@ def kernel_attention(
 
 
 def _results(model: PagedModel, width: int) -> Iterator[tuple[str, Tensor, Tensor]]:
-    network, device, types = model.network, model.device, model.network.types
+    network, device = model.network, model.device
+    types = network.types
     # On the host, so that neither the device's generator nor the global one is touched.
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int, dtype: torch.dtype = types.products) -> Tensor:
         return torch.randn(shape, generator=generator).to(device.where, dtype)
 
-    first_of = {type(module): module for module in reversed(list(network.body.modules()))}
-    op = network.layers[0]
-    for lengths in _STEPS:
+    first_of: dict[type, Any] = {
+        type(module): module for module in reversed(list(network.body.modules()))
+    }
+    norm = first_of.get(ops.QueryKeyNorm)
+    windows = dict.fromkeys(_SHORT_WINDOW if op.window else None for op in network.layers)
+    op = copy(network.layers[0])
+    for window, lengths in product(windows, _STEPS):
+        op.window = window
         batch = batch_of(lengths)
         cache = PagedCache([op], batch.block_tables.size, types.products, device)
         cache.tensors.copy_(noise(*cache.tensors.shape))
@@ -94,8 +105,8 @@ def _results(model: PagedModel, width: int) -> Iterator[tuple[str, Tensor, Tenso
         rotation, rotated = None, qkv
         if Rotate in first_of:
             rotation = first_of[Angles](device.upload(batch.positions))
-            rotated = first_of[Rotate](qkv, rotation)
-        ours = kernel_attention(batch, op, cache, device).attend(op, qkv.clone(), rotation)
+            rotated = first_of[Rotate](norm(qkv) if norm else qkv, rotation)
+        ours = kernel_attention(batch, op, cache, device).attend(op, qkv.clone(), rotation, norm)
         yield "attention", ours, PlainAttention(batch, cache, device).attend(op, rotated)
 
     x, change = noise(3, width, dtype=types.stream), noise(3, width)
