@@ -204,6 +204,7 @@ class _Job:
                 language_runtime=target.language_runtime(manifest.language),
                 sampling_defaults=read_sampling_defaults(source.checkpoint),
             )
+            source.language_model.check_runtime(layout.runtime_of(manifest, "language_model"))
             if not self._options.settings.get("context_tokens"):
                 source = source.within(targets.usual_context(manifest))
                 manifest = replace(manifest, language=source.language_spec())

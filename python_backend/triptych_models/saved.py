@@ -14,31 +14,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from triptych_contract.errors import TriptychError
-from triptych_models.families.flow import Flow, FlowConfig
-from triptych_models.families.gpt2 import Gpt2, Gpt2Config
-from triptych_models.families.llama import Llama, LlamaConfig
-from triptych_models.families.matching import ImageBranch, Matcher, MatchingConfig, TextBranch
-from triptych_models.families.qformer import QFormer, QFormerConfig
-from triptych_models.families.sam import Sam, SamConfig
-from triptych_models.families.t5 import T5Config, T5Decoder, T5Encoder
-from triptych_models.families.vit import Vit, VitConfig
 from triptych_models.layers import ops
 from triptych_models.layers.experts import Experts
+from triptych_models.registry import stored_network
 
 _SHARD_BYTES = 2**29
-_FAMILIES: dict[str, tuple[Callable[..., nn.Module], type]] = {
-    "Flow": (Flow, FlowConfig),
-    "Gpt2": (Gpt2, Gpt2Config),
-    "ImageBranch": (ImageBranch, MatchingConfig),
-    "Llama": (Llama, LlamaConfig),
-    "Matcher": (Matcher, MatchingConfig),
-    "QFormer": (QFormer, QFormerConfig),
-    "Sam": (Sam, SamConfig),
-    "T5Decoder": (T5Decoder, T5Config),
-    "T5Encoder": (T5Encoder, T5Config),
-    "TextBranch": (TextBranch, MatchingConfig),
-    "Vit": (Vit, VitConfig),
-}
 _PRODUCTS = (nn.Linear, nn.Conv2d)
 
 
@@ -139,9 +119,9 @@ def weight_bytes(module: nn.Module) -> int:
 
 
 def _skeleton(description: dict[str, Any]) -> nn.Module:
-    family, config = _FAMILIES[description["family"]]
+    network, config_class = stored_network(description["family"])
     with torch.device("meta"):
-        module = family(config(**description["config"]))
+        module = network(config_class(**description["config"]))
         if isinstance(head := getattr(module, "head", None), ops.OutputHead):
             del module.tokens  # The decoder holds that table, for every runtime.
             if description["precision"] != "fp32":

@@ -1,6 +1,6 @@
 """A language model of a family that we generate with, alone in its checkpoint or part of one."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,39 +10,32 @@ from tokenizers import Tokenizer
 
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import LanguageSpec
+from triptych_contract.runtimes import RuntimeSpec
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.poolers.classifier import HEAD_KEYS, head_task
 from triptych_export.poolers.sentence_folder import apply_lower_case
 from triptych_export.tokenizer import chat_format, open_tokenizer, stated_length
 from triptych_export.weights import Network, WeightFiles, check_weights
-from triptych_models.families import gpt2, llama, opt, t5
-
-# Each family's config reader, and the BOS and end token that a silent config means.
-_FAMILIES = {
-    "gpt2": (gpt2.Gpt2Config.read, 50256, 50256),
-    "opt": (opt.read, 2, 2),
-    "llama": (llama.read, 1, 2),
-    "qwen2": (llama.read, None, None),
-    "t5": (t5.T5Config.read, None, 1),
-}
-_NOT_IMPLEMENTED: dict[str, Callable[[dict[str, Any]], str | None]] = {
-    "gpt2": gpt2.not_implemented,
-    "llama": llama.not_implemented,
-    "opt": opt.not_implemented,
-    "qwen2": llama.not_implemented,
-    "t5": t5.not_implemented,
-}
+from triptych_models.family import DecoderSizes, LanguageFamily
+from triptych_models.registry import (
+    EVERY_RUNTIME,
+    Entry,
+    Task,
+    find_language_model,
+    model_types_that_generate,
+)
 
 
 @dataclass(frozen=True)
 class LanguageModel:
     checkpoint: Checkpoint
     network: Network[Any]
-    encoder: Network[t5.T5Encoder] | None
+    encoder: Network[Any] | None
     tokenizer: Tokenizer
     spec: LanguageSpec
     max_tokens: int | None = None  # A sentence-transformers folder's own limit.
     chat: dict[str, Any] | None = None  # What `layout.CHAT_FILE` holds.
+    runtimes: Collection[RuntimeSpec] = EVERY_RUNTIME
 
     @property
     def bos_id(self) -> int | None:
@@ -56,6 +49,14 @@ class LanguageModel:
     def networks(self) -> list[Network[Any]]:
         return [self.network, *filter(None, [self.encoder])]
 
+    def check_runtime(self, runtime: RuntimeSpec) -> None:
+        if runtime not in self.runtimes:
+            others = " or ".join(one.name for one in self.runtimes)
+            raise TriptychError(
+                f"the language model of {self.checkpoint.source} does not run on {runtime.name}; "
+                f"it needs --runtime {others}"
+            )
+
     def within(self, context_tokens: int) -> "LanguageModel":
         """With no longer a context than this. 0 leaves the checkpoint's own."""
         most = min(self.spec.context_tokens, context_tokens or self.spec.context_tokens)
@@ -65,14 +66,28 @@ class LanguageModel:
 def generates(checkpoint: Checkpoint) -> bool:
     """Those made to embed or classify, or with options that we lack, are served as encoders."""
     values = checkpoint.config()
-    kind, names = values.get("model_type"), " ".join(map(str, values.get("architectures") or []))
-    if not isinstance(kind, str) or kind not in _NOT_IMPLEMENTED or _NOT_IMPLEMENTED[kind](values):
+    entry = find_language_model(values.get("model_type"))
+    if not entry or Task.GENERATE not in entry.tasks or entry.family.not_implemented(values):
         return False
-    if kind == "gpt2":  # Its classifiers run in our own network too.
+    if Task.CLASSIFY in entry.tasks:
         return True
+    names = " ".join(map(str, values.get("architectures") or []))
     writes = any(word in names for word in ("CausalLM", "ConditionalGeneration", "LMHead"))
-    other = values.get("auto_map") or checkpoint.modules()
-    return (writes or not names) and not other
+    if names and not writes:
+        return False
+    return not (values.get("auto_map") or checkpoint.modules())
+
+
+def entry_for(checkpoint: Checkpoint, values: dict[str, Any]) -> Entry:
+    """`values` is the config of the checkpoint's language model."""
+    entry = find_language_model(values.get("model_type"))
+    if not entry:
+        raise TriptychError(
+            f"the language model of {checkpoint.source} has model_type "
+            f"{quote(values.get('model_type'))}; "
+            f"these generate: {', '.join(model_types_that_generate())}"
+        )
+    return entry
 
 
 def valid_ids(vocab_size: int, *found: Any) -> list[int]:
@@ -89,59 +104,82 @@ def open_alone(checkpoint: Checkpoint) -> LanguageModel:
 
 def open_within(checkpoint: Checkpoint, values: dict[str, Any], prefix: str) -> LanguageModel:
     """`values` is its config, and its weights' keys start with `prefix`. They are not checked."""
-    if not isinstance(kind := values.get("model_type"), str) or kind not in _FAMILIES:
-        raise TriptychError(
-            f"the language model of {checkpoint.source} has model_type {quote(kind)}; "
-            f"these generate: {', '.join(_FAMILIES)}"
-        )
-    read_config, usual_bos, usual_end = _FAMILIES[kind]
-    config = read_config(values)
-    tokenizer, theirs = open_tokenizer(checkpoint)
+    entry = entry_for(checkpoint, values)
+    family = entry.family
+    reason = family.not_implemented(values)
+    if reason:
+        raise TriptychError(reason)
+    config = family.read_config(values)
+    classifies = Task.CLASSIFY in entry.tasks and bool(head_task(values)) and not prefix
+    if classifies:
+        config = replace(config, tie_word_embeddings=True)  # It has no vocabulary head.
+    tokenizer, hf_tokenizer = open_tokenizer(checkpoint)
     apply_lower_case(checkpoint, tokenizer)
     files = WeightFiles.in_folder(checkpoint.with_weights())
     keys = {key.removeprefix(prefix) for key in files.entries if key.startswith(prefix)}
 
+    weights = family.weight_map(config, keys).under(prefix)
+    if classifies:  # The pooler reads these.
+        weights = replace(weights, ignored=(*weights.ignored, HEAD_KEYS))
     encoder = None
-    network: Network[Any]
     with torch.device("meta"):
-        if isinstance(config, t5.T5Config):
-            weights = t5.decoder_weights(config, keys).under(prefix)
-            network = Network(t5.T5Decoder(config), weights, files)
-            encoder = Network(t5.T5Encoder(config), t5.encoder_weights(config).under(prefix), files)
-            # T5 has no last position, so it gets room for a source and an answer of its usual size.
-            sizes = 2 * config.n_positions, config.d_model, config.num_decoder_layers
-            heads = config.num_heads, config.d_kv
-        elif isinstance(config, llama.LlamaConfig):
-            weights = llama.weight_map(config, keys).under(prefix)
-            network = Network(llama.Llama(config), weights, files)
-            sizes = config.max_position_embeddings, config.hidden_size, config.num_hidden_layers
-            heads = config.kv_heads, config.head_size
-        else:
-            assert isinstance(config, gpt2.Gpt2Config)
-            if classifies := bool(head_task(values)) and not prefix:
-                config = replace(config, tie_word_embeddings=True)  # It has no vocabulary head.
-            weights = (opt if kind == "opt" else gpt2).weight_map(config, keys).under(prefix)
-            if classifies:  # The pooler reads these.
-                weights = replace(weights, ignored=(*weights.ignored, HEAD_KEYS))
-            network = Network(gpt2.Gpt2(config), weights, files)
-            sizes = config.n_positions, config.n_embd, config.n_layer
-            heads = config.n_head, config.n_embd // config.n_head
-    vocab_size = config.vocab_size
+        network = Network(family.network(config), weights, files)
+        if family.source_encoder:
+            encoder_weights = family.source_encoder.weight_map(config).under(prefix)
+            encoder = Network(family.source_encoder.network(config), encoder_weights, files)
 
-    ids = partial(valid_ids, vocab_size)
-    generation, outer = checkpoint.json("generation_config.json"), checkpoint.config()
-    ends = generation.get("eos_token_id"), values.get("eos_token_id"), outer.get("eos_token_id")
+    sizes = config.sizes()
+    generation = checkpoint.json("generation_config.json")
+    ids = partial(valid_ids, sizes.vocab_size)
     if prefix:
         # BLIP-2's OPT ends with a line feed, and goes on past its tokenizer's end token.
-        eos_ids = ids(*ends) or ids(usual_end)
+        stated = [one.get("eos_token_id") for one in (generation, values, checkpoint.config())]
+        eos_ids = ids(*stated) or ids(family.usual_eos_id)
     else:  # Fine-tunes name their end token in any one of the three files.
-        eos_ids = ids(ends[0], values.get("eos_token_id", usual_end), theirs.eos_token_id)
-    if encoder:
-        starts = (one.get("decoder_start_token_id") for one in (generation, values))
-        bos_id, start_id = None, ids(*starts, values.get("pad_token_id"), 0)[0]
-    else:
-        bos_ids = ids(values.get("bos_token_id", usual_bos), generation.get("bos_token_id"))
-        bos_id, start_id = next(iter(bos_ids), None), None
-    spec = LanguageSpec(vocab_size, *sizes, *heads, bos_id, eos_ids, start_id)
-    most = stated_length(theirs) if checkpoint.modules() else None
-    return LanguageModel(checkpoint, network, encoder, tokenizer, spec, most, chat_format(theirs))
+        eos_ids = ids(
+            generation.get("eos_token_id"),
+            values.get("eos_token_id", family.usual_eos_id),
+            hf_tokenizer.eos_token_id,
+        )
+    bos_id, decoder_start_id = _first_tokens(family, values, generation, sizes.vocab_size)
+    return LanguageModel(
+        checkpoint=checkpoint,
+        network=network,
+        encoder=encoder,
+        tokenizer=tokenizer,
+        spec=language_spec(
+            sizes, bos_id=bos_id, eos_ids=eos_ids, decoder_start_id=decoder_start_id
+        ),
+        max_tokens=stated_length(hf_tokenizer) if checkpoint.modules() else None,
+        chat=chat_format(hf_tokenizer),
+        runtimes=entry.runtimes,
+    )
+
+
+def language_spec(
+    sizes: DecoderSizes, bos_id: int | None, eos_ids: list[int], decoder_start_id: int | None = None
+) -> LanguageSpec:
+    return LanguageSpec(
+        vocab_size=sizes.vocab_size,
+        context_tokens=sizes.context_tokens,
+        width=sizes.width,
+        layers=sizes.num_layers,
+        heads=sizes.num_kv_heads,
+        head_size=sizes.head_size,
+        bos_id=bos_id,
+        eos_ids=eos_ids,
+        decoder_start_id=decoder_start_id,
+    )
+
+
+def _first_tokens(
+    family: LanguageFamily[Any], values: dict[str, Any], generation: dict[str, Any], vocab_size: int
+) -> tuple[int | None, int | None]:
+    """The token that starts a prompt; or, after a source encoder, the one that starts an answer."""
+    if family.source_encoder:
+        stated = [one.get("decoder_start_token_id") for one in (generation, values)]
+        return None, valid_ids(vocab_size, *stated, values.get("pad_token_id"), 0)[0]
+    bos_ids = valid_ids(
+        vocab_size, values.get("bos_token_id", family.usual_bos_id), generation.get("bos_token_id")
+    )
+    return next(iter(bos_ids), None), None

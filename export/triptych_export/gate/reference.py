@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 
 from triptych_export.bridge.stored import WEIGHTS, Bridge
 from triptych_export.checkpoint import Checkpoint
+from triptych_export.families import blip2 as blip2_family
+from triptych_export.families.language_models import entry_for
 from triptych_export.families.towers import VisionTower
 from triptych_export.gate import streamed
 from triptych_export.poolers.classifier import head_task
@@ -18,13 +20,6 @@ from triptych_export.weights import WeightFiles
 
 transformers.utils.logging.disable_progress_bar()
 
-_CLASSES = {
-    "blip-2": "Blip2ForConditionalGeneration",
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "opt": "OPTForCausalLM",
-    "t5": "T5ForConditionalGeneration",
-}
 _VIT_TO_BLIP2 = {
     "embeddings.cls_token": "embeddings.class_embedding",
     "embeddings.position_embeddings": "embeddings.position_embedding",
@@ -41,10 +36,11 @@ _VIT_TO_BLIP2 = {
 
 def language_model(checkpoint: Checkpoint) -> Any:
     """Options that say how to call the model, rather than what it computes, are overruled."""
+    family = entry_for(checkpoint, checkpoint.config()).family
     tied: Any = {"tie_word_embeddings": True} if head_task(checkpoint.json("config.json")) else {}
     try:
         with checkpoint.for_transformers() as folder:
-            return transformers.GPT2LMHeadModel.from_pretrained(
+            return getattr(transformers, family.reference_class).from_pretrained(
                 folder,
                 dtype=torch.float32,
                 attn_implementation="sdpa",
@@ -59,12 +55,13 @@ def language_model(checkpoint: Checkpoint) -> Any:
 
 def whole_model(checkpoint: Checkpoint) -> Any:
     """For a checkpoint that generates."""
-    kind = checkpoint.config()["model_type"]
-    return (
-        streamed.load(checkpoint, _CLASSES[kind])
-        if kind in _CLASSES
-        else language_model(checkpoint)
-    )
+    values = checkpoint.config()
+    if values["model_type"] == blip2_family.MODEL_TYPE:
+        return streamed.load(checkpoint, "Blip2ForConditionalGeneration")
+    family = entry_for(checkpoint, values).family
+    if family.streams_reference:
+        return streamed.load(checkpoint, family.reference_class)
+    return language_model(checkpoint)
 
 
 def blip2(bridge: Bridge, language: Any, image_token_id: int = 0) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from triptych_contract.errors import TriptychError
 from triptych_models.configs import CAUSAL, head_size, read_config, unusual_option
+from triptych_models.family import DecoderSizes, LanguageFamily
 from triptych_models.layers.ops import Activation, CausalAttention, OutputHead
 from triptych_models.weight_map import Stored, WeightMap, first_present, layer
 
@@ -42,6 +43,16 @@ class Gpt2Config:
     layer_norm_epsilon: float = 1e-5
     scale_attn_weights: bool = True
     tie_word_embeddings: bool = True
+
+    def sizes(self) -> DecoderSizes:
+        return DecoderSizes(
+            vocab_size=self.vocab_size,
+            context_tokens=self.n_positions,
+            width=self.n_embd,
+            num_layers=self.n_layer,
+            num_kv_heads=self.n_head,
+            head_size=head_size(self.n_embd, self.n_head),
+        )
 
     @staticmethod
     def read(values: Mapping[str, Any]) -> "Gpt2Config":
@@ -120,3 +131,17 @@ def weight_map(config: Gpt2Config, keys: Collection[str]) -> WeightMap:
         parameters |= layer(f"{ours}.down", f"{theirs}.mlp.c_proj", transposed=True)
     stale_masks = r".*\.attn\.(masked_)?bias"
     return WeightMap(parameters, ignored=(stale_masks, r"multiple_choice_head\..*"))
+
+
+FAMILY = LanguageFamily(
+    model_type="gpt2",
+    config_class=Gpt2Config,
+    read_config=Gpt2Config.read,
+    not_implemented=not_implemented,
+    network=Gpt2,
+    weight_map=weight_map,
+    reference_class="GPT2LMHeadModel",
+    streams_reference=False,
+    usual_bos_id=50256,
+    usual_eos_id=50256,
+)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from triptych_contract.errors import TriptychError, quote
 from triptych_models.configs import head_size, read_config
+from triptych_models.family import DecoderSizes, LanguageFamily
 from triptych_models.layers import ops
 from triptych_models.layers.experts import Experts
 from triptych_models.layers.rotary import Angles, CosSin, Rotate
@@ -57,6 +58,16 @@ class LlamaConfig:
     def head_size(self) -> int:
         return self.head_dim or head_size(self.hidden_size, self.num_attention_heads)
 
+    def sizes(self) -> DecoderSizes:
+        return DecoderSizes(
+            vocab_size=self.vocab_size,
+            context_tokens=self.max_position_embeddings,
+            width=self.hidden_size,
+            num_layers=self.num_hidden_layers,
+            num_kv_heads=self.kv_heads,
+            head_size=self.head_size,
+        )
+
     def frequencies(self) -> Tensor:
         """In fp32 and in transformers' order of operations, since far positions magnify a bit."""
         steps = torch.arange(0, self.head_size, 2, dtype=torch.float32, device="cpu")
@@ -97,10 +108,7 @@ def read(values: Mapping[str, Any]) -> LlamaConfig:
     keys = {"default": _ROPE_KEYS[:1], "linear": _ROPE_KEYS[:2]}.get(kind)
     given = {k: v for k, v in values.items() if k not in (*_ROPE_KEYS[1:], "sparse_layers")}
     given |= {key: rope[key] for key in keys or (*_ROPE_KEYS, _TRAINED_CONTEXT) if key in rope}
-    if values.get("model_type") in ("qwen2", "deepseek_ocr2_encoder"):
-        given |= {"qkv_bias": True, "attention_bias": False, "mlp_bias": False}
-    else:
-        given["qkv_bias"] = given.get("attention_bias")
+    given["qkv_bias"] = given.get("attention_bias")
     config = read_config(LlamaConfig, given)
     if config.num_attention_heads % config.kv_heads or config.head_size % 2:
         raise TriptychError(
@@ -219,3 +227,16 @@ def block_weights(config: LlamaConfig, base: str) -> dict[str, Stored]:
                 )
                 parameters[f"{ours}.experts.{name}"] = Stored(first, joined=tuple(others))
     return parameters
+
+
+FAMILY = LanguageFamily(
+    model_type="llama",
+    config_class=LlamaConfig,
+    read_config=read,
+    not_implemented=not_implemented,
+    network=Llama,
+    weight_map=weight_map,
+    reference_class="LlamaForCausalLM",
+    usual_bos_id=1,
+    usual_eos_id=2,
+)

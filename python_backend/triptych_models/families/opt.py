@@ -6,7 +6,8 @@ from typing import Any
 
 from triptych_contract.errors import TriptychError
 from triptych_models.configs import CAUSAL, read_config, unusual_option
-from triptych_models.families.gpt2 import Gpt2Config
+from triptych_models.families.gpt2 import Gpt2, Gpt2Config
+from triptych_models.family import LanguageFamily
 from triptych_models.weight_map import Stored, WeightMap, first_present, layer
 
 _UNUSED_POSITIONS = 2
@@ -77,3 +78,16 @@ def weight_map(config: Gpt2Config, keys: Collection[str]) -> WeightMap:
         parameters |= layer(f"{ours}.up", f"{theirs}.fc1")
         parameters |= layer(f"{ours}.down", f"{theirs}.fc2")
     return WeightMap(parameters)
+
+
+FAMILY = LanguageFamily(
+    model_type="opt",
+    config_class=Gpt2Config,
+    read_config=read,
+    not_implemented=not_implemented,
+    network=Gpt2,
+    weight_map=weight_map,
+    reference_class="OPTForCausalLM",
+    usual_bos_id=2,
+    usual_eos_id=2,
+)

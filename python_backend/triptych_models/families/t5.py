@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from triptych_contract.errors import TriptychError
 from triptych_models.configs import CAUSAL, read_config, unusual_option
+from triptych_models.family import DecoderSizes, LanguageFamily, SourceEncoder
 from triptych_models.layers import ops
 from triptych_models.weight_map import Stored, WeightMap, first_present
 
@@ -63,6 +64,17 @@ class T5Config:
                 "its relative_attention_max_distance"
             )
         return config
+
+    def sizes(self) -> DecoderSizes:
+        return DecoderSizes(
+            vocab_size=self.vocab_size,
+            # T5 has no last position, so the context holds a source and an answer of usual size.
+            context_tokens=2 * self.n_positions,
+            width=self.d_model,
+            num_layers=self.num_decoder_layers,
+            num_kv_heads=self.num_heads,
+            head_size=self.d_kv,
+        )
 
     @property
     def inner(self) -> int:
@@ -230,3 +242,16 @@ def _mlp(config: T5Config, ours: str, theirs: str) -> dict[str, str]:
     layers = {**ups, "down": "wo"}
     places = {f"{ours}.{name}": f"{theirs}.DenseReluDense.{k}.weight" for name, k in layers.items()}
     return {**places, f"{ours}.norm": f"{theirs}.layer_norm.weight"}
+
+
+FAMILY = LanguageFamily(
+    model_type="t5",
+    config_class=T5Config,
+    read_config=T5Config.read,
+    not_implemented=not_implemented,
+    network=T5Decoder,
+    weight_map=decoder_weights,
+    reference_class="T5ForConditionalGeneration",
+    usual_eos_id=1,
+    source_encoder=SourceEncoder(network=T5Encoder, weight_map=encoder_weights),
+)

@@ -11,15 +11,15 @@ from tokenizers import Tokenizer, processors
 
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.manifest import LanguageSpec, VisionSpec
+from triptych_contract.manifest import VisionSpec
 from triptych_contract.pixels import Tiling
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.families.deepseek import layouts
-from triptych_export.families.language_models import LanguageModel, valid_ids
+from triptych_export.families.language_models import LanguageModel, language_spec, valid_ids
 from triptych_export.families.towers import pixel_recipe
 from triptych_export.weights import Network, WeightFiles, check_weights
 from triptych_models.configs import read_config
-from triptych_models.families import flow, llama, sam
+from triptych_models.families import flow, llama, qwen2, sam
 from triptych_readers.text_files import read_text
 
 _PROCESSOR = {"resample": Resampling.BICUBIC, "image_mean": 0.5, "image_std": 0.5}
@@ -67,7 +67,7 @@ def open_deepseek(checkpoint: Checkpoint) -> tuple[PageReader, LanguageModel]:
 def _page_reader(
     checkpoint: Checkpoint, config: Any, files: WeightFiles, width: int, placeholder_id: int
 ) -> PageReader:
-    tower, encoder = _sam_config(config), llama.read(config.vision_config.encoder_config.to_dict())
+    tower, encoder = _sam_config(config), qwen2.read(config.vision_config.encoder_config.to_dict())
     side, given = tower.image_size, checkpoint.image_processor()
     pixels = pixel_recipe(checkpoint, side, {**_PROCESSOR, "size": side})
     options = read_config(_TilingOptions, {"tile_size": side * 3 // 4, **given})
@@ -130,9 +130,8 @@ def _language_model(
     for token in stored["added_tokens"]:
         token["special"] &= token["id"] in (*bos_ids, *eos_ids)
     repeatable = valid_ids(size, *map(tokenizer.token_to_id, _REPEATABLE))
-    sizes = config.max_position_embeddings, config.hidden_size, config.num_hidden_layers
-    heads, ids = (config.kv_heads, config.head_size), (bos_ids[0], eos_ids)
-    spec = LanguageSpec(size, *sizes, *heads, *ids, None, bool(sparse), repeatable)
+    spec = language_spec(config.sizes(), bos_id=bos_ids[0], eos_ids=eos_ids)
+    spec = replace(spec, has_experts=bool(sparse), repeatable_ids=repeatable)
     with torch.device("meta"):
         network = Network(llama.Llama(config), llama.weight_map(config, files.entries), files)
     return LanguageModel(checkpoint, network, None, Tokenizer.from_str(json.dumps(stored)), spec)
