@@ -29,7 +29,7 @@ from triptych_backend.runtime.cores import usable_cores
 from triptych_contract.errors import TriptychError
 from triptych_contract.folders import cache_folder
 from triptych_contract.manifest import Manifest, read_manifest
-from triptych_contract.settings import Settings
+from triptych_contract.settings import Batching
 from triptych_export.export import ExportOptions, export
 from triptych_export.progress import say
 from triptych_export.samples import drawings, random_weights
@@ -129,7 +129,7 @@ def _time_server(
     with (
         TritonServer([repository], ports, {"cache_tokens": _CACHE_TOKENS}) as server,
         Client(ports.url(ports.grpc), 1800) as client,
-        ThreadPoolExecutor(Settings.max_batch_sequences) as pool,
+        ThreadPoolExecutor(Batching.max_batch_sequences) as pool,
     ):
         ready_s, idle = time.perf_counter() - start, memory.resident_bytes(server.pid)
         rates = {(load, "Triptych"): _rates(caption, load, rounds, files) for load in _LOADS}
@@ -137,7 +137,7 @@ def _time_server(
         room = _CACHE_TOKENS
         length = min(_FILLING_PROMPT, manifest.language.context_tokens - _CAPTION_TOKENS)
         prompts = [[7] * length] * min(
-            Settings.max_batch_sequences, room // (length + _CAPTION_TOKENS)
+            Batching.max_batch_sequences, room // (length + _CAPTION_TOKENS)
         )
         # Long answers, so that the first sequences are still there when the last has been read.
         options: dict[str, Any] = {"max_tokens": _CAPTION_TOKENS, "ignore_eos": True}

@@ -33,7 +33,7 @@ class Floor:
             3 * spec.layers // 2
         )
         self._blocks, self._head = (
-            [products(shapes, block, threads=0) for block in (WHOLE_ROWS, 128)]
+            [products(shapes, block, threads=None) for block in (WHOLE_ROWS, 128)]
             for shapes in (blocks, [(spec.vocab_size, spec.width)])
         )
         self._row_s = min(least_seconds(self._blocks, _PROMPT_ROWS, 2)) / _PROMPT_ROWS
@@ -50,7 +50,7 @@ class GraphAlone:
 
     def __init__(self, repository: Path, name: str) -> None:
         manifest = read_manifest(repository, name)
-        settings = Settings(draft_tokens=0, prefix_cache_bytes=0)
+        settings = Settings.of(draft_tokens=0, prefix_cache_bytes=0)
         self._decoder = OnnxDecoder(Export(repository, manifest, settings))
         self._engine = Engine(SlotRunner(self._decoder), settings)
         self._vocab_size = manifest.language.vocab_size

@@ -54,7 +54,7 @@ def host_milliseconds(num_sequences: int = 256, num_steps: int = 2000) -> dict[s
     Scheduling and batch building come before the forward pass. A whole step also asks for the
     draws and records their tokens.
     """
-    settings = Settings(
+    settings = Settings.of(
         max_batch_sequences=num_sequences, max_batch_tokens=2048, max_mixed_prefill_tokens=2048
     )
     runner, generator = _StandIn(), np.random.default_rng(0)

@@ -16,7 +16,7 @@ from triptych_export.quantization.by_rows import RowProducts
 from triptych_export.quantization.int8 import WHOLE_ROWS
 
 
-def products(shapes: Sequence[tuple[int, int]], block: int | None, threads: int) -> Any:
+def products(shapes: Sequence[tuple[int, int]], block: int | None, threads: int | None) -> Any:
     """A session that takes `x` [rows, width] through weights of these shapes, [out, in], in turn.
 
     With no `block` they are fp32.

@@ -20,7 +20,8 @@ from triptych_contract.manifest import (
 from triptych_contract.placement import check_ranks
 from triptych_contract.render import render
 from triptych_contract.runtimes import PRECISIONS, RUNTIMES, TORCH
-from triptych_contract.settings import Settings
+from triptych_contract.serving import settings_for
+from triptych_contract.settings import Choices, Settings, checked_choices
 from triptych_export import targets
 from triptych_export.encoders.part import EncoderPart
 from triptych_export.encoders.tracing import Untraceable
@@ -63,7 +64,7 @@ class ExportOptions:
     precision: str = "auto"
     pooling: str | None = None
     skip_verify: bool = False
-    settings: dict[str, int] = field(default_factory=dict)
+    settings: Choices = field(default_factory=dict)
     logit_bias: float | None = None
     matryoshka: bool = False
     head: str | None = None
@@ -88,13 +89,14 @@ class ExportOptions:
                     f"{flag} {quote(value)} is not available; choose from {', '.join(allowed)}"
                 )
         self.pooler.check()
-        Settings().changed(self.settings)
+        checked_choices(self.settings)
 
 
 def export(source_name: str, repository: Path, options: ExportOptions) -> Manifest:
     options.check()
     name = check_name(default_name(source_name) if options.name is None else options.name)
-    splits = Settings().changed(options.settings).ranks > 1
+    chosen = Settings().changed(options.settings)
+    splits = chosen.parallel.ranks > 1
     runtime = TORCH.name if splits and options.runtime == "auto" else options.runtime
     *preferred, last = targets.candidates(runtime, options.precision)
     source = open_any_source(source_name, trust_remote_code=options.trust_remote_code)
@@ -103,7 +105,7 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
     ):
         raise TriptychError(f"{name} matches, and takes no --head, --matryoshka or --pooling step")
     if isinstance(source, Source):
-        source = source.within(options.settings.get("context_tokens", 0))
+        source = source.within(chosen.limits.context_tokens or 0)
         spec = source.language_spec()
         if not source.vision_spec():  # With its language model paged, nothing is left for engines.
             preferred = [one for one in preferred if not one.language_runtime(spec)]
@@ -208,14 +210,16 @@ class _Job:
             if not self._options.settings.get("context_tokens"):
                 source = source.within(targets.usual_context(manifest))
                 manifest = replace(manifest, language=source.language_spec())
-        manifest = replace(
-            manifest, settings=targets.settings_for(manifest, self._options.settings)
-        )
-        check_ranks(manifest, settings := Settings().changed(manifest.settings))
-        if settings.ranks > 1:
+        manifest = targets.with_settings(manifest, self._options.settings)
+        settings = settings_for(manifest)
+        check_ranks(manifest, settings)
+        if settings.parallel.ranks > 1:
             spec = manifest.language
             check_sizes(
-                spec.heads, spec.layers, settings.tensor_parallel, settings.pipeline_parallel
+                spec.heads,
+                spec.layers,
+                settings.parallel.tensor_parallel,
+                settings.parallel.pipeline_parallel,
             )
         files = render(manifest)
         models = {path.partition("/")[0] for path in files}

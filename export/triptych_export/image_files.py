@@ -11,7 +11,7 @@ from triptych_contract.settings import Settings
 
 def read_image(path: Path) -> Image.Image:
     try:
-        return images.decode(path.read_bytes(), Settings().max_image_pixels, str(path))
+        return images.decode(path.read_bytes(), Settings().limits.max_image_pixels, str(path))
     except OSError as error:
         raise TriptychError(f"cannot read {path}: {error.strerror}") from error
 

@@ -1,18 +1,19 @@
-"""The runtime that an export is for: choosing it, its default settings, and writing its files."""
+"""The runtime that an export is for: choosing it, its engines' limits, and writing its files."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_contract import grid_shapes, layout
+from triptych_contract.defaults import has_device_slots
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Build, LanguageSpec, Manifest
 from triptych_contract.runtimes import ONNX_RUNTIME, RUNTIMES, TENSORRT, TORCH
-from triptych_contract.settings import Settings
-from triptych_contract.step_shapes import EncoderShapes, StepShapes, buckets
+from triptych_contract.serving import built_settings, engine_limits, settings_for
+from triptych_contract.settings import Choices, checked_choices
+from triptych_contract.step_shapes import EncoderShapes, StepShapes
 from triptych_export.engines.building import Range, build_engine, installed_tensorrt
 from triptych_export.lowering.cpu import CpuLowering
 from triptych_export.lowering.description import GraphSpec, Precision
@@ -20,22 +21,8 @@ from triptych_export.lowering.tensorrt import TensorRtLowering
 from triptych_export.progress import say
 from triptych_models import saved
 
-_PAGED_GPU = {
-    "max_batch_sequences": 256,
-    "max_batch_tokens": 2048,
-    "max_mixed_prefill_tokens": 2048,
-}
-# The next six are for a device's cache of slots, which has a whole context for each sequence.
-# Some models state a context of 131,072.
+# An engine's cache has a whole context for each sequence, and some models state one of 131,072.
 _USUAL_ENGINE_CONTEXT = 8192
-_GPU_SLOTS = 64
-_GPU_SLOT_BATCH_TOKENS = 1024
-_SLOTS_SHARE_OF_GPU = 0.25
-_UNKNOWN_DEVICE_CACHE_BYTES = 7 * 2**30
-# Below this, every slot counts: the published captions are made with five beams.
-_FEW_SEQUENCES = 8
-_CPU_ENCODER = {"max_batch_sequences": 64, "max_batch_tokens": 512}
-_GPU_ENCODER = {"max_batch_sequences": 256, "max_batch_tokens": 16384, "max_encoder_tokens": 8192}
 
 
 @dataclass(frozen=True)
@@ -62,36 +49,16 @@ def usual_context(manifest: Manifest) -> int:
     return context
 
 
-def settings_for(manifest: Manifest, given: Mapping[str, int]) -> dict[str, int]:
-    """What to store. An engine's limits always are, so that they outlive our defaults."""
-    for_gpu = bool(manifest.build.gpu) or manifest.runtime_spec.builds_engines
-    # The context is in the manifest's own field.
-    given = {key: value for key, value in given.items() if key != "context_tokens"}
-    if manifest.encoder:
-        return {**(_GPU_ENCODER if for_gpu else _CPU_ENCODER), **given}
-    runtime = layout.runtime_of(manifest, "language_model")
-    if manifest.matching or not runtime.uses_gpu:
-        return given
-    if runtime.pages_cache and not manifest.language.reads_source:
-        return {**(_PAGED_GPU if for_gpu else {}), **given}
-    return {**_slot_settings(manifest, for_gpu), **given}
-
-
-def _slot_settings(manifest: Manifest, for_gpu: bool) -> dict[str, int]:
-    spec = manifest.language
-    cache_bytes, most = _UNKNOWN_DEVICE_CACHE_BYTES, Settings.max_batch_sequences
-    if manifest.build.gpu:
-        cache_bytes = int(_SLOTS_SHARE_OF_GPU * torch.cuda.get_device_properties().total_memory)
-        most = _GPU_SLOTS
-    fit = cache_bytes // ((2 if for_gpu else 4) * spec.cached_values * spec.context_tokens)
-    sequences = max(n for n in (1, *range(_FEW_SEQUENCES), *buckets(most)) if n <= max(1, fit))
-    if not for_gpu:
-        return {"max_batch_sequences": sequences} if sequences < most else {}
-    return {
-        "max_batch_sequences": sequences,
-        "max_batch_tokens": _GPU_SLOT_BATCH_TOKENS,
-        "max_mixed_prefill_tokens": _GPU_SLOT_BATCH_TOKENS,
-    }
+def with_settings(manifest: Manifest, choices: Choices) -> Manifest:
+    """With the user's choices, and the facts of the build that follow from them."""
+    chosen = {key: value for key, value in checked_choices(choices).items() if value is not None}
+    chosen.pop("context_tokens", None)  # The context is in the manifest's own field.
+    manifest = replace(manifest, settings=chosen)
+    if manifest.build.gpu and has_device_slots(manifest):
+        gpu_bytes = torch.cuda.get_device_properties().total_memory
+        manifest = replace(manifest, build=replace(manifest.build, gpu_bytes=gpu_bytes))
+    limits = engine_limits(manifest, settings_for(manifest))
+    return replace(manifest, build=replace(manifest.build, engine_limits=limits))
 
 
 def candidates(runtime: str, precision: str) -> list[Target]:
@@ -124,7 +91,7 @@ def candidates(runtime: str, precision: str) -> list[Target]:
 
 def engine_ranges(manifest: Manifest, graph: str) -> list[Range]:
     """An engine's profiles, from the export's limits."""
-    settings = Settings().changed(manifest.settings)
+    settings = built_settings(manifest)
     if graph == "encoder":
         return [*EncoderShapes(manifest.language, settings).profiles()]
     if graph in layout.GRID_GRAPH_OUTPUTS:

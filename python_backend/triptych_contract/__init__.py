@@ -1,1 +1,1 @@
-"""Every tensor, stage, setting and stored format, declared once. Standard library only."""
+"""Every tensor, stage, setting and stored format, declared once."""

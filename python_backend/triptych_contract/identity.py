@@ -66,13 +66,7 @@ def describe(manifest: Manifest, settings: Settings, export_id: str) -> dict[str
 
 def _precision(manifest: Manifest) -> str:
     """Of the largest network, as `--precision` names it."""
-    if manifest.generates:
-        graph = "language_model"
-    elif manifest.encoder:
-        graph = "encoder"
-    else:
-        graph = "vision_tower"
-    first_word = manifest.precisions[graph].split()[0]
+    first_word = manifest.precisions[manifest.main_graph].split()[0]
     return first_word.removesuffix(",")
 
 
@@ -90,10 +84,10 @@ def _embedding_width(manifest: Manifest) -> int | None:
 def _context_tokens(manifest: Manifest, settings: Settings) -> int:
     """The most tokens that a request may have without asking for another length."""
     limits = [manifest.language.context_tokens]
-    if manifest.generates and settings.context_tokens:
-        limits.append(settings.context_tokens)
+    if manifest.generates and settings.limits.context_tokens:
+        limits.append(settings.limits.context_tokens)
     if manifest.encoder:
-        limits.append(settings.max_encoder_tokens)
+        limits.append(settings.limits.max_encoder_tokens)
     if manifest.encoder and manifest.pooler.max_tokens:
         limits.append(manifest.pooler.max_tokens)
     return min(limits)

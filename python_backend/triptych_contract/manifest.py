@@ -11,12 +11,10 @@ from triptych_contract.errors import TriptychError, quote
 from triptych_contract.pixels import PixelRecipe, Tiling
 from triptych_contract.pooler import PoolerSpec
 from triptych_contract.runtimes import ONNX_RUNTIME, RuntimeSpec, runtime_named
+from triptych_contract.upgrade import upgrade
 
-# What an older version lacks means what its default means. Version 2 added `build`, `encoder` and
-# `pooler`; version 3, `matching` and the fields with defaults in `LanguageSpec` and `VisionSpec`;
-# version 4, `language_runtime`; version 5, `sampling_defaults`, `exporter_revision`, `export_id`,
-# the pooler's `compares` and a folder's `revision`.
-FORMAT_VERSION = 5
+# `upgrade.py` says what each older version held.
+FORMAT_VERSION = 6
 SUFFIX = ".manifest.json"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
@@ -125,10 +123,15 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Build:
-    """What an export was made on. `tensorrt` is that package's module and version, in two words."""
+    """What an export was made on, and for."""
 
     gpu: str | None = None
+    # That package's module and version, in two words.
     tensorrt: str | None = None
+    # The GPU's memory, where the default size of a cache of slots follows from it.
+    gpu_bytes: int | None = None
+    # The settings that the engine of its encoder or language model was built for.
+    engine_limits: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -142,9 +145,10 @@ class Manifest:
     runtime: str = ONNX_RUNTIME.name
     pooling: str = "last"
     precisions: dict[str, str] = field(default_factory=dict)
-    settings: dict[str, int] = field(default_factory=dict)
+    # Only what the user chose.
+    settings: dict[str, int | bool] = field(default_factory=dict)
     fidelity: list[Measurement] = field(default_factory=list)
-    build: Build = Build()
+    build: Build = field(default_factory=Build)
     encoder: EncoderSpec | None = None
     pooler: PoolerSpec = field(default_factory=PoolerSpec)
     matching: MatchingSpec | None = None
@@ -164,6 +168,13 @@ class Manifest:
     @property
     def generates(self) -> bool:
         return not (self.encoder or self.matching)
+
+    @property
+    def main_graph(self) -> str:
+        """That of its largest network."""
+        if self.generates:
+            return "language_model"
+        return "encoder" if self.encoder else "vision_tower"
 
     @property
     def tiling(self) -> Tiling | None:
@@ -210,7 +221,7 @@ def read_manifest(repository: Path, name: str) -> Manifest:
                 f"{path} has format version {quote(version)}, and this release reads "
                 f"up to {FORMAT_VERSION}; upgrade Triptych"
             )
-        return _from_json(values)
+        return _from_json(upgrade(values, version))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise TriptychError(f"cannot read {path} ({error!r}); export the model again") from error
 

@@ -19,7 +19,7 @@ _WORDS = {
 
 
 def instances(settings: Settings, role: str) -> int:
-    count: int = getattr(settings, f"{_WORDS[role]}_instances")
+    count: int = getattr(settings.placement, f"{_WORDS[role]}_instances")
     return count
 
 
@@ -28,10 +28,15 @@ def gpus_for(
 ) -> Sequence[str] | None:
     """Its share of the `visible` GPUs, or None where it starts at the first one anyway."""
     key = f"{_WORDS[role]}_device"
-    if not hasattr(settings, key):
+    if not hasattr(settings.placement, key):
         return None
-    count = settings.ranks - settings.remote_ranks if role == layout.LANGUAGE_MODEL else 1
-    if not (first := getattr(settings, key) + settings.spread_instances * instance * count):
+    count = 1
+    if role == layout.LANGUAGE_MODEL:
+        count = settings.parallel.ranks - settings.parallel.remote_ranks
+    first = getattr(settings.placement, key)
+    if settings.placement.spread_instances:
+        first += instance * count
+    if first == 0:
         return None
     if first + count > len(visible):
         raise TriptychError(
@@ -43,7 +48,8 @@ def gpus_for(
 
 def check_ranks(manifest: Manifest, settings: Settings) -> None:
     """What can be told without the network's own sizes."""
-    if settings.ranks == 1 and not settings.remote_ranks:
+    parallel = settings.parallel
+    if parallel.ranks == 1 and not parallel.remote_ranks:
         return
     if manifest.encoder or manifest.matching or manifest.language.reads_source:
         raise TriptychError(
@@ -55,10 +61,10 @@ def check_ranks(manifest: Manifest, settings: Settings) -> None:
             f"tensor_parallel and pipeline_parallel need --runtime torch, and {manifest.name} is "
             f"for {manifest.runtime}"
         )
-    if settings.ranks == 1 or settings.remote_ranks > settings.ranks:
+    if parallel.ranks == 1 or parallel.remote_ranks > parallel.ranks:
         raise TriptychError(
-            f"remote_ranks is {settings.remote_ranks}, and tensor_parallel times "
-            f"pipeline_parallel only {settings.ranks}"
+            f"remote_ranks is {parallel.remote_ranks}, and tensor_parallel times "
+            f"pipeline_parallel only {parallel.ranks}"
         )
-    if settings.remote_ranks and settings.language_instances > 1:
+    if parallel.remote_ranks and settings.placement.language_instances > 1:
         raise TriptychError("remote_ranks needs language_instances=1, since they meet at one port")

@@ -6,7 +6,7 @@ from triptych_contract import layout
 from triptych_contract.layout import Ensemble, Stage
 from triptych_contract.manifest import Manifest, check_name
 from triptych_contract.placement import instances
-from triptych_contract.settings import Settings
+from triptych_contract.serving import settings_for
 from triptych_contract.tasks import every_task
 from triptych_contract.tensors import TensorSpec
 
@@ -24,7 +24,7 @@ def belongs_to(model_folder: Path, name: str) -> bool:
 def render(manifest: Manifest) -> dict[str, str]:
     """Path in the repository -> text."""
     name, files = manifest.name, {}
-    settings = Settings().changed(manifest.settings)
+    settings = settings_for(manifest)
     for stage in layout.stages(manifest).values():
         count = instances(settings, stage.role)
         files[f"{name}{stage.role}/config.pbtxt"] = _stage_config(name, stage, count)

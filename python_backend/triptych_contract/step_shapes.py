@@ -50,10 +50,10 @@ def buckets(most: int, least: int = 1) -> list[int]:
 
 class StepShapes:
     def __init__(self, spec: LanguageSpec, settings: Settings) -> None:
-        self.lines = settings.max_batch_sequences
+        self.lines = settings.batching.max_batch_sequences
         self.context = spec.context_tokens
         self._reads_source = spec.reads_source
-        self.chunk_columns = min(self.context, settings.max_batch_tokens)
+        self.chunk_columns = min(self.context, settings.batching.max_batch_tokens)
         self.prompt_lines = min(self.lines, _MAX_PROMPT_LINES)
         self.prompt_columns = min(self.chunk_columns, _PROMPT_COLUMNS[1])
         # Padding writes to the row after the context's last, which nothing reads.
@@ -110,9 +110,9 @@ class EncoderShapes:
     """An encoder engine's two profiles: many short items, and a few long ones."""
 
     def __init__(self, spec: LanguageSpec, settings: Settings) -> None:
-        lines = settings.max_batch_sequences
-        self.context = context = min(spec.context_tokens, settings.max_encoder_tokens)
-        few = max(1, min(lines, settings.max_batch_tokens // context))
+        lines = settings.batching.max_batch_sequences
+        self.context = context = min(spec.context_tokens, settings.limits.max_encoder_tokens)
+        few = max(1, min(lines, settings.batching.max_batch_tokens // context))
         # For each, the most lines and columns.
         self.largest = [(lines, min(context, _PROMPT_COLUMNS[1])), (few, context)]
 

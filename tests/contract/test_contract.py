@@ -55,7 +55,11 @@ def test_a_setting_is_taken_exactly_or_refused(start, rest):
         changes = parse_settings([start + rest])
     except TriptychError:
         return
-    assert Settings().changed(changes).cache_tokens == int(rest.lstrip("=")) >= 1
+    written, taken = rest.lstrip("=").strip(), Settings().changed(changes).caches.cache_tokens
+    if taken is None:
+        assert written.lower() == "auto" or int(written) == 0
+    else:
+        assert taken == int(written) >= 1
 
 
 @pytest.mark.parametrize(

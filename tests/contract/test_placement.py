@@ -25,13 +25,13 @@ from triptych_contract.settings import Settings
 )
 def test_a_stage_sees_its_own_gpus(monkeypatch, role, instance, changes, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    take_gpus(Settings(**changes), role, instance)
+    take_gpus(Settings.of(**changes), role, instance)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == expected
 
 
 def test_a_gpu_that_is_not_there_is_named():
     with pytest.raises(TriptychError, match=r"vision_device .* GPU 1.* shows 0"):
-        take_gpus(Settings(vision_device=1), layout.VISION_ENCODER, 0)
+        take_gpus(Settings.of(vision_device=1), layout.VISION_ENCODER, 0)
 
 
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=12), st.integers(1, 4))

@@ -16,7 +16,7 @@ from support import blip2, deepseek
 from support.pretend_gpu import pretending_copy
 from support.serving import served
 from triptych_contract import layout
-from triptych_contract.manifest import Build, read_manifest, write_manifest
+from triptych_contract.manifest import read_manifest, write_manifest
 from triptych_export.engines.building import build_engine, installed_tensorrt
 from triptych_export.targets import engine_ranges
 
@@ -49,7 +49,8 @@ def with_engines(repository, folder):
     for path in copy.glob("*.manifest.json"):
         manifest = read_manifest(copy, path.name.partition(".")[0])
         if manifest.build.tensorrt:
-            manifest = replace(manifest, build=Build(None, installed_tensorrt(None)))
+            build = replace(manifest.build, gpu=None, tensorrt=installed_tensorrt(None))
+            manifest = replace(manifest, build=build)
             write_manifest(manifest, copy)
             for graph in manifest.precisions:
                 onnx = layout.graph_path(copy, manifest.name, graph)

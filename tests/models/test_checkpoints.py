@@ -23,7 +23,7 @@ from triptych_export.gate import streamed
 from triptych_export.gate.running import image_graphs, through
 from triptych_export.gate.verify import verify
 from triptych_export.sources import EncoderSource, open_any_source
-from triptych_export.targets import settings_for
+from triptych_export.targets import with_settings
 
 FP32 = ExportOptions(precision="fp32")
 
@@ -81,7 +81,7 @@ def test_the_real_opt_index_is_consumed_and_its_prompt_is_the_published_one(
         < 1e-6
     )
     manifest = Manifest("big", Origin("hub", "", None), spec, vision)
-    assert settings_for(manifest, {}) == {}
+    assert with_settings(manifest, {}).settings == {}
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,19 @@
 """The manual agrees with the product."""
 
-import dataclasses
 import re
 import subprocess
 
 import pytest
 
 from triptych_contract import tensors
-from triptych_contract.settings import Settings
+from triptych_contract.settings import Settings, format_settings
 
 
 def test_the_settings_table_has_every_setting_with_its_default(root):
-    rows = re.findall(r"^\| `(\w+)` \| (-?\d+) \|", (root / "docs/serve.md").read_text(), re.M)
-    assert {key: int(default) for key, default in rows} == dataclasses.asdict(Settings())
+    rows = re.findall(
+        r"^\| `(\w+)` \| (\d+|true|false|auto) \|", (root / "docs/serve.md").read_text(), re.M
+    )
+    assert sorted(map("=".join, rows)) == sorted(format_settings(Settings().by_key()))
 
 
 def test_every_public_tensor_is_documented(root):

@@ -31,10 +31,10 @@ def stored(root):
 
 
 def test_a_gpu_export_runs_on_the_cpu_only_when_that_is_asked_for(stored):
-    export = Export(stored, read_manifest(stored, "gpu"), Settings(cache_tokens=256))
+    export = Export(stored, read_manifest(stored, "gpu"), Settings.of(cache_tokens=256))
     with pytest.raises(TriptychError, match=r"H100.*--set cpu_fallback=1"):
         Loader(export).runner()
-    asked = replace(export, settings=replace(export.settings, cpu_fallback=1))
+    asked = replace(export, settings=export.settings.changed({"cpu_fallback": True}))
     assert Loader(asked).runner().info.device.startswith("the CPU")
 
 

@@ -108,7 +108,7 @@ class Slots(_Model):
 
 
 def stand_in(num_blocks=64, paged=True, cached=None, runs_ahead=False, least=0, **changes):
-    settings = Settings(**changes)
+    settings = Settings.of(**changes)
     info = RunnerInfo(
         device="nothing",
         num_blocks=num_blocks,
@@ -117,5 +117,7 @@ def stand_in(num_blocks=64, paged=True, cached=None, runs_ahead=False, least=0, 
         min_prefix_tokens=least,
         runs_ahead=runs_ahead,
     )
-    runner = Paged(info) if paged else SlotRunner(Slots(info, settings.max_batch_sequences))
+    runner = (
+        Paged(info) if paged else SlotRunner(Slots(info, settings.batching.max_batch_sequences))
+    )
     return Stepper(runner, settings, VOCAB)

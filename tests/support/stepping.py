@@ -18,7 +18,7 @@ from triptych_contract.settings import Settings
 
 def loader(repository, manifest=None, **changes):
     manifest = manifest or read_manifest(repository, *exports_in(repository))
-    return Loader(Export(repository, manifest, Settings(**changes)))
+    return Loader(Export(repository, manifest, Settings.of(**changes)))
 
 
 class Recorder:

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -28,7 +28,14 @@ from triptych.launcher.views import link_view
 from triptych_contract.errors import TriptychError
 from triptych_contract.hang_ups import HANG_UPS_VARIABLE
 from triptych_contract.manifest import Manifest, exports_in, read_manifest
-from triptych_contract.settings import LANGUAGE_MODELS_VARIABLE, OVERRIDES_VARIABLE, Settings
+from triptych_contract.serving import settings_for
+from triptych_contract.settings import (
+    LANGUAGE_MODELS_VARIABLE,
+    OVERRIDES_VARIABLE,
+    Choices,
+    Settings,
+    format_settings,
+)
 
 _EXIT_S = 5
 # Beyond its tensors, a body has their names and shapes.
@@ -49,7 +56,7 @@ class TritonServer:
         self,
         repositories: Sequence[Path],
         ports: Ports,
-        settings: Mapping[str, int] | None = None,
+        settings: Choices | None = None,
         policy: Policy | None = None,
         drain: Drain | None = None,
     ) -> None:
@@ -114,8 +121,8 @@ class TritonServer:
 
     def _front_config(self, hang_ups: Path) -> FrontConfig:
         """Its limits are the largest of any export's. Each model keeps its own as well."""
-        stored = [manifest.settings for manifest in self._manifests()] or [{}]
-        every = [Settings().changed({**one, **self._settings}) for one in stored]
+        every = [settings_for(one, self._settings).limits for one in self._manifests()]
+        every = every or [Settings().changed(self._settings).limits]
         return FrontConfig(
             triton=self._private.ports,
             secret=self._private.secret,
@@ -128,7 +135,7 @@ class TritonServer:
 
     def _start(self, scratch: Path, hang_ups: Path) -> None:
         command, environment = triton_command(scratch)
-        environment[OVERRIDES_VARIABLE] = " ".join(f"{k}={v}" for k, v in self._settings.items())
+        environment[OVERRIDES_VARIABLE] = " ".join(format_settings(self._settings))
         environment[HANG_UPS_VARIABLE] = str(hang_ups)
         manifests = self._manifests()
         environment[LANGUAGE_MODELS_VARIABLE] = str(sum(one.generates for one in manifests) or 1)

@@ -2,39 +2,27 @@
 
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Manifest, exports_in, read_manifest
-from triptych_contract.placement import check_ranks
 from triptych_contract.render import render
-from triptych_contract.settings import Settings
+from triptych_contract.serving import check_settings, settings_for
+from triptych_contract.settings import Choices, choices_for_export, format_settings
 from triptych_export import STARTER
 from triptych_export.cache import cached_repository, gpu_facts
 from triptych_export.staging import finish_interrupted_export
 
-_ALWAYS_BUILT_IN = ("context_tokens", "tensor_parallel", "pipeline_parallel")
-# On a GPU these shape the engines, or decide whether the gate can run at all.
-_BUILT_IN = (
-    "max_batch_sequences",
-    "max_batch_tokens",
-    "max_encoder_tokens",
-    "cuda_graphs",
-    "gpu_kernels",
-)
 
-
-def resolve(
-    arguments: Sequence[str], settings: Mapping[str, int] | None = None
-) -> dict[Path, list[str]]:
+def resolve(arguments: Sequence[str], settings: Choices | None = None) -> dict[Path, list[str]]:
     """Each repository, with the names of its exports."""
     found: dict[Path, list[str]] = {}
     for repository in dict.fromkeys(_repository(argument, settings) for argument in arguments):
         for name in (names := exports_in(repository)):
             manifest = read_manifest(repository, name)
             _check_models(repository, manifest)
-            check_ranks(manifest, Settings().changed({**manifest.settings, **(settings or {})}))
+            check_settings(manifest, settings_for(manifest, settings))
             if any(name in others for others in found.values()):
                 raise TriptychError(
                     f"two exports are named {name}; export one of them with another --name"
@@ -53,14 +41,10 @@ def _check_models(repository: Path, manifest: Manifest) -> None:
             )
 
 
-def cached_export(source: str, settings: Mapping[str, int] | None = None) -> Path:
+def cached_export(source: str, settings: Choices | None = None) -> Path:
     """A repository in the cache that holds this source at the default precision."""
-    gpu = gpu_facts()
-    flags = [
-        f"--set={key}={value}"
-        for key, value in sorted((settings or {}).items())
-        if key in _ALWAYS_BUILT_IN or (gpu and key in _BUILT_IN)
-    ]
+    fixed = choices_for_export(settings or {}, has_gpu=bool(gpu_facts()))
+    flags = [f"--set={pair}" for pair in format_settings(fixed)]
     repository = cached_repository(source, flags)
     if not exports_in(repository):
         run_export(source, repository, flags)
@@ -83,7 +67,7 @@ def run_export(source: str, repository: Path, flags: Sequence[str] = ()) -> None
         raise SystemExit(child.returncode)  # It has said why.
 
 
-def _repository(argument: str, settings: Mapping[str, int] | None) -> Path:
+def _repository(argument: str, settings: Choices | None) -> Path:
     folder = Path(argument).expanduser()
     if argument != STARTER and folder.is_dir():
         finish_interrupted_export(folder)

@@ -17,7 +17,8 @@ from triptych.launcher.process import TritonServer
 from triptych.launcher.repositories import resolve
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import read_manifest
-from triptych_contract.settings import Settings
+from triptych_contract.serving import settings_for
+from triptych_contract.settings import Choices
 from triptych_export.progress import say
 
 _POLL_S = 0.25
@@ -26,7 +27,7 @@ _POLL_S = 0.25
 def serve(
     arguments: Sequence[str],
     ports: Ports,
-    settings: Mapping[str, int],
+    settings: Choices,
     api_port: int = API_PORT,
     policy: Policy | None = None,
     drain: Drain | None = None,
@@ -57,7 +58,7 @@ def _api_listener(ports: Ports, port: int) -> socket.socket:
 def _supervise(
     arguments: Sequence[str],
     ports: Ports,
-    settings: Mapping[str, int],
+    settings: Choices,
     policy: Policy,
     drain: Drain,
     api: Child | None,
@@ -95,10 +96,10 @@ def _supervise(
 
 
 def _check_remote_ranks(
-    repositories: Mapping[Path, list[str]], settings: Mapping[str, int], reloads: bool
+    repositories: Mapping[Path, list[str]], settings: Choices, reloads: bool
 ) -> None:
     every = [
-        Settings().changed({**read_manifest(repository, name).settings, **settings})
+        settings_for(read_manifest(repository, name), settings).parallel
         for repository, names in repositories.items()
         for name in names
     ]

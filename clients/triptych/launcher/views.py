@@ -1,16 +1,16 @@
 """A repository as Triton is shown it."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 
 from triptych_contract import layout
 from triptych_contract.manifest import exports_in, read_manifest
 from triptych_contract.placement import instances
-from triptych_contract.settings import Settings
+from triptych_contract.serving import settings_for
+from triptych_contract.settings import Choices
 
 
-def link_view(view: Path, repository: Path, overrides: Mapping[str, int]) -> None:
+def link_view(view: Path, repository: Path, overrides: Choices) -> None:
     """Makes `view` a link, or where instance counts change, links beside configs that say so."""
     repository = repository.resolve()
     counts: dict[str, int] = {}
@@ -19,7 +19,7 @@ def link_view(view: Path, repository: Path, overrides: Mapping[str, int]) -> Non
         return
     for name in exports_in(repository):
         manifest = read_manifest(repository, name)
-        settings = Settings().changed({**manifest.settings, **overrides})
+        settings = settings_for(manifest, overrides)
         counts |= {name + role: instances(settings, role) for role in layout.stages(manifest)}
     view.mkdir()
     for entry in repository.iterdir():

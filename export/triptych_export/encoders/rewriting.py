@@ -51,7 +51,7 @@ class TracedGraph:
         known = {one.name for one in model.graph.output}
         model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in watched if n not in known)
         (path := self._path.with_name("watched.onnx")).write_bytes(model.SerializeToString())
-        session = open_session(path, threads=0)
+        session = open_session(path, threads=None)
         squares: dict[str, list[Tensor]] = {name: [] for name in watched}
         for batch in track(batches, "Calibrating the encoder"):
             for name, array in zip(watched, session.run(watched, batch), strict=True):

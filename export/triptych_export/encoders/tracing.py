@@ -47,7 +47,7 @@ def trace_encoder(encoder: Encoder, runtime: RuntimeSpec, path: Path) -> None:
             onnxscript.optimizer.optimize_ir(program.model)
         program.save(path, external_data=True)
         del program
-        traced = open_session(path, threads=0)
+        traced = open_session(path, threads=None)
         for items in batches:
             found = traced.run(module.outputs, padded(items, spec))
             ours = per_item(list(map(torch.from_numpy, found)), items)

@@ -12,7 +12,7 @@ from triptych_backend.arrays import Floats
 from triptych_backend.engine.encoding import EncodeJob, EncoderEngine
 from triptych_contract.errors import RequestError, TriptychError
 from triptych_contract.manifest import Manifest, Measurement
-from triptych_contract.settings import Settings
+from triptych_contract.serving import settings_for
 from triptych_export import samples
 from triptych_export.encoders.source import Encoder
 from triptych_export.gate import compare, running
@@ -59,9 +59,11 @@ class EncoderGate:
 
     def __call__(self, repository: Path, manifest: Manifest) -> list[Measurement]:
         exact, names = manifest.precisions["encoder"] == "fp32", self._encoder.module.outputs
-        settings = Settings().changed(manifest.settings)
+        settings = settings_for(manifest)
         kept = [
-            n for n, one in enumerate(self._items) if len(one.ids) <= settings.max_encoder_tokens
+            n
+            for n, one in enumerate(self._items)
+            if len(one.ids) <= settings.limits.max_encoder_tokens
         ]
         if not (items := [self._items[n] for n in kept]):
             raise TriptychError(

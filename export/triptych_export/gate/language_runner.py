@@ -23,7 +23,7 @@ from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_backend.runtime.sampling import SamplingBatch, StepOutput
 from triptych_contract import layout
 from triptych_contract.manifest import LanguageSpec, Manifest
-from triptych_contract.settings import Settings
+from triptych_contract.serving import settings_for
 from triptych_export.gate import running
 from triptych_export.gate.texts import MAX_TOKENS, Sample
 
@@ -79,17 +79,19 @@ class _Reading(Job):
 class LanguageRunner:
     def __init__(self, repository: Path, manifest: Manifest) -> None:
         """On a GPU it has the export's own limits, which shows that its cache and graphs fit."""
-        stored, changes = Settings().changed(manifest.settings), {}
+        stored, changes = settings_for(manifest), {}
         if not (gpu_name() and manifest.runtime_spec.uses_gpu):
-            changes["max_batch_sequences"] = min(stored.max_batch_sequences, _CPU_SEQUENCES)
-        if stored.cache_tokens:
-            changes["cache_tokens"] = max(stored.cache_tokens, 2 * MAX_TOKENS)
+            changes["max_batch_sequences"] = min(
+                stored.batching.max_batch_sequences, _CPU_SEQUENCES
+            )
+        if stored.caches.cache_tokens:
+            changes["cache_tokens"] = max(stored.caches.cache_tokens, 2 * MAX_TOKENS)
         load = running.loader(repository, manifest, **changes)
         self._spec = manifest.language
         tokenizer = Tokenizer.from_file(str(layout.tokenizer_path(repository, manifest)))
         self._vocabulary = Vocabulary(tokenizer)
         self._engine = Engine(load.runner(), load.export.settings)
-        self.max_sequences = load.export.settings.max_batch_sequences
+        self.max_sequences = load.export.settings.batching.max_batch_sequences
 
     def read(self, sample: Sample) -> tuple[Tensor, Tensor]:
         """Every token's hidden state, and the logits of all but an encoder's."""

@@ -1,7 +1,6 @@
 """The gate's own side: an export's graphs, driven as the server drives them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,14 +18,14 @@ from triptych_backend.runtime.tensorrt.runtime import TensorRtRuntime
 from triptych_backend.stages.page_encoder import PageEncoder
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest, VisionSpec
-from triptych_contract.settings import Settings
+from triptych_contract.serving import settings_for
 from triptych_export.engines.simulation import SimulatedEngine
 from triptych_export.progress import track
 
 
 def loader(repository: Path, manifest: Manifest, **changes: int) -> Loader:
     """With the export's own settings. With no GPU, an engine's ONNX file runs in its place."""
-    settings = replace(Settings().changed(manifest.settings), remote_ranks=0).changed(changes)
+    settings = settings_for(manifest, {"remote_ranks": 0, **changes})
     stand_in = None if gpu_name() else TensorRtRuntime(SimulatedEngine)
     return Loader(Export(repository, manifest, settings), stand_in)
 

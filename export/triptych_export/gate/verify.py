@@ -53,7 +53,7 @@ def verify(
 
     for stored in manifests:
         # The gate judges answers and not speed, so any device will do.
-        manifest = dataclasses.replace(stored, settings={**stored.settings, "cpu_fallback": 1})
+        manifest = dataclasses.replace(stored, settings={**stored.settings, "cpu_fallback": True})
         opened = (
             open_any_source(source, None, trust_remote_code)
             if source

@@ -33,7 +33,7 @@ class Ledger:
         self._thread.start()
 
     def enter(self, reply: TritonReply, timeout_us: int, ticket: str | None) -> None:
-        limits = [one for one in (timeout_us / 1e6, self._settings.request_timeout_s) if one]
+        limits = [one for one in (timeout_us / 1e6, self._settings.limits.request_timeout_s) if one]
         with self._lock:
             self._sizes[reply] = 0
             if ticket and self._hang_ups:
@@ -42,12 +42,12 @@ class Ledger:
                 self._deadlines[reply] = time.monotonic() + min(limits)
 
     def check_count(self) -> None:
-        if len(self._sizes) > self._capacity + (most := self._settings.max_waiting_requests):
+        if len(self._sizes) > self._capacity + (most := self._settings.limits.max_waiting_requests):
             raise Overloaded(f"the queue is full (max_waiting_requests is {most}); try again later")
 
     def hold(self, reply: TritonReply, size: int) -> None:
         """One request alone always fits: its limit is `max_request_bytes`."""
-        most = self._settings.max_waiting_bytes
+        most = self._settings.limits.max_waiting_bytes
         with self._lock:
             if self._num_bytes and self._num_bytes + size > most:
                 raise Overloaded(

@@ -32,7 +32,8 @@ from triptych_contract.identity import describe, export_id_of
 from triptych_contract.manifest import read_manifest
 from triptych_contract.notices import log_as_notices
 from triptych_contract.render import config_type
-from triptych_contract.settings import OVERRIDES_VARIABLE, Settings, parse_settings
+from triptych_contract.serving import check_settings, settings_for
+from triptych_contract.settings import OVERRIDES_VARIABLE, parse_settings
 from triptych_contract.tensors import (
     CANCEL_TICKET,
     ENCODE_INPUTS,
@@ -70,7 +71,8 @@ class _Model:
         repository = Path(args["model_repository"]).parent
         manifest = read_manifest(repository, name)
         overrides = parse_settings(os.environ.get(OVERRIDES_VARIABLE, "").split())
-        settings = Settings().changed({**manifest.settings, **overrides})
+        settings = settings_for(manifest, overrides)
+        check_settings(manifest, settings)
         take_gpus(settings, self.role, int(args["model_instance_name"].rpartition("_")[2]))
         exit_when_the_device_is_lost()
         stage = layout.stages(manifest)[self.role]

@@ -48,9 +48,9 @@ def plan_chunks(
         elif start < end:
             prompts.append(sequence)
     if prompts:
-        budget = settings.max_batch_tokens
+        budget = settings.batching.max_batch_tokens
         if chunks:
-            budget = min(budget, settings.max_mixed_prefill_tokens)
+            budget = min(budget, settings.batching.max_mixed_prefill_tokens)
         chunks += [_take(*share) for share in _share_out(prompts, budget).items() if share[1]]
     return chunks
 

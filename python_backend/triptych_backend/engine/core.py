@@ -53,12 +53,14 @@ class Engine:
         manager = BlockManager if info.paged else SlotBlockManager
         self.blocks = manager(info.num_blocks, info.max_cached_blocks, info.min_prefix_tokens)
         self.scheduler: Scheduler[Job] = Scheduler(
-            self.blocks, settings.max_batch_sequences, self._still_wanted
+            self.blocks, settings.batching.max_batch_sequences, self._still_wanted
         )
         self._settings = settings
-        self._builder = BatchBuilder(settings.max_batch_sequences)
-        wanted = info.default_draft_tokens if settings.draft_tokens < 0 else settings.draft_tokens
-        self._most_drafts = min(wanted, settings.max_batch_tokens - 1)
+        self._builder = BatchBuilder(settings.batching.max_batch_sequences)
+        wanted = settings.batching.draft_tokens
+        if wanted is None:
+            wanted = info.default_draft_tokens
+        self._most_drafts = min(wanted, settings.batching.max_batch_tokens - 1)
         # Drafts are proposed from the last token, so the host must have seen it.
         self._runs_ahead = info.runs_ahead and not self._most_drafts
         self._in_flight: _InFlight | None = None

@@ -73,10 +73,10 @@ class EncoderEngine:
         assert manifest.encoder
         self._encoder = encoder
         self._spec = manifest.encoder
-        self._max_lines = settings.max_batch_sequences if self._spec.batches else 1
-        self._max_cells = settings.max_batch_tokens
+        self._max_lines = settings.batching.max_batch_sequences if self._spec.batches else 1
+        self._max_cells = settings.batching.max_batch_tokens
         self._changed = threading.Condition()
-        self._rounds: Rounds[EncodeJob] = Rounds(settings.max_batch_tokens)
+        self._rounds: Rounds[EncodeJob] = Rounds(settings.batching.max_batch_tokens)
         self._unfinished: dict[EncodeJob, _Progress] = {}
         self._closing = False
         self._num_idle = 0

@@ -95,7 +95,7 @@ def _similarities(firsts: list[Floats], seconds: list[Floats]) -> Floats:
 class EncodeReader:
     def __init__(self, context: Context) -> None:
         self._manifest = context.manifest
-        self._max_output_bytes = context.settings.max_output_bytes
+        self._max_output_bytes = context.settings.limits.max_output_bytes
         tokenizer = context.load_tokenizer()
         self.prompts = Prompts(context, tokenizer)
         self.chat = Chat(context, tokenizer)

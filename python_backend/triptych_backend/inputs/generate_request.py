@@ -35,7 +35,7 @@ def read_generation(
     prompt_logprobs = inputs.flag("prompt_logprobs")
     if prompt_logprobs and language.reads_source:
         inputs.refuse(["prompt_logprobs"], "an encoder reads the prompt, and does not predict it")
-    most_top = min(inputs.settings.max_top_logprobs, language.vocab_size)
+    most_top = min(inputs.settings.limits.max_top_logprobs, language.vocab_size)
     top_logprobs = inputs.integer("top_logprobs", 0, least=0, most=most_top)
     num_samples = inputs.integer("n", 1, least=1, most=MAX_SAMPLES)
     if num_samples > 1 and inputs.integer("num_beams", 1, least=1) > 1:
@@ -96,9 +96,9 @@ def _num_beams(
     count, settings = inputs.integer("num_beams", 1, least=1), inputs.settings
     if count > 1 and sampling.temperature:
         raise InvalidRequest("num_beams above 1 searches, and cannot sample; leave temperature out")
-    if count > settings.max_batch_sequences:
+    if count > settings.batching.max_batch_sequences:
         raise InvalidRequest(
-            f"num_beams is {count}; max_batch_sequences is {settings.max_batch_sequences}"
+            f"num_beams is {count}; max_batch_sequences is {settings.batching.max_batch_sequences}"
         )
     num_shared = num_prompt // BLOCK_SIZE * BLOCK_SIZE if prompts.cache_is_paged else 0
     num_own = num_prompt + max_tokens - num_shared
@@ -113,7 +113,7 @@ def _num_beams(
 
 def _check_prompt_scores(inputs: Inputs, num_scores: int, num_samples: int) -> None:
     """Each sample repeats them, so a small request could ask for a huge answer."""
-    most = inputs.settings.max_output_bytes
+    most = inputs.settings.limits.max_output_bytes
     if num_samples > 1 and num_scores * _BYTES_PER_SCORE > most:
         raise InvalidRequest(
             f"prompt_logprobs for each of {num_samples} samples would exceed max_output_bytes of "

@@ -22,7 +22,7 @@ from triptych_backend.inputs.pairs import PairFormat
 from triptych_backend.inputs.request import Inputs, item_name
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.runtime.protocol import RunnerInfo
-from triptych_contract.errors import InvalidRequest, TriptychError, quote
+from triptych_contract.errors import InvalidRequest, quote
 from triptych_contract.settings import LEAST_CACHE_TOKENS
 
 TEXT_INPUTS = ("text_input", "input_ids")
@@ -49,25 +49,20 @@ class Prompts:
         self._tokenizer = tokenizer
         vision = context.manifest.vision
         self._placeholder_id = vision.placeholder_id if vision else None
-        self._max_text_bytes = context.settings.max_text_bytes
+        self._max_text_bytes = context.settings.limits.max_text_bytes
         # The tokens that the tokenizer puts before and after a text.
         probe = tokenizer.encode("a")
         own = [at for at, owner in enumerate(probe.sequence_ids) if owner == 0] or [len(probe.ids)]
         self._frame: tuple[list[int], list[int]] = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
         self._pairs = PairFormat(tokenizer)
         context_tokens = context.manifest.language.context_tokens
-        if context.manifest.generates and (wanted := context.settings.context_tokens):
-            if wanted > context_tokens:
-                raise TriptychError(
-                    f"{context.manifest.name} was exported with a context of {context_tokens}; "
-                    "only an export can raise context_tokens"
-                )
-            context_tokens = wanted
-        setting, most = "max_encoder_tokens", context.settings.max_encoder_tokens
+        if context.manifest.generates:
+            context_tokens = context.export.context_tokens
+        setting, most = "max_encoder_tokens", context.settings.limits.max_encoder_tokens
         if context.manifest.generates:
             # Another stage knows only the size that the cache has at least.
             size = runner.num_blocks * BLOCK_SIZE if runner else LEAST_CACHE_TOKENS
-            setting, most = "cache_tokens", context.settings.cache_tokens or size
+            setting, most = "cache_tokens", context.settings.caches.cache_tokens or size
         self.cache_is_paged = runner is not None and runner.paged
         self.cache_tokens = most
         self.max_rows: int = min(context_tokens, most)
@@ -88,7 +83,9 @@ class Prompts:
             rows = inputs.floats(given, (-1, self._manifest.language.width))
             return [Picture(len(rows), rows=rows)]
         for index, file in enumerate(files := inputs.items("image", "max_items")):
-            check_size(file, inputs.settings.max_image_bytes, item_name("image", index, len(files)))
+            check_size(
+                file, inputs.settings.limits.max_image_bytes, item_name("image", index, len(files))
+            )
         return [Picture(vision.rows_per_image, file) for file in files]
 
     def items(
@@ -292,7 +289,7 @@ def _id_lists(inputs: Inputs) -> list[Ints]:
         return [inputs.tensors["input_ids"]] if "input_ids" in inputs else []
     inputs.require("input_ids")
     ids, lengths = inputs.tensors["input_ids"], inputs.tensors["input_lengths"].astype(np.int64)
-    most = inputs.settings.max_items
+    most = inputs.settings.limits.max_items
     if not 1 <= len(lengths) <= most:
         raise InvalidRequest(f"input_ids has {len(lengths)} items; max_items is {most}")
     if lengths.min() < 0 or lengths.sum() != len(ids):

@@ -36,10 +36,9 @@ class Inputs:
         self.settings = settings
         self.arrived_at = time.monotonic()
         self.num_bytes = size = sum(map(byte_size, tensors.values()))
-        if size > settings.max_request_bytes:
-            raise InvalidRequest(
-                f"the request has {size} bytes; max_request_bytes is {settings.max_request_bytes}"
-            )
+        most = settings.limits.max_request_bytes
+        if size > most:
+            raise InvalidRequest(f"the request has {size} bytes; max_request_bytes is {most}")
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
@@ -92,7 +91,7 @@ class Inputs:
     def items(self, name: str, limit: str) -> list[bytes]:
         """A BYTES input, with no more elements than the setting `limit` allows."""
         values = self.tensors.get(name, strings([]))
-        if values.size > (most := getattr(self.settings, limit)):
+        if values.size > (most := getattr(self.settings.limits, limit)):
             raise InvalidRequest(f"{name} has {values.size} items; {limit} is {most}")
         return list(values.flat)
 
@@ -100,7 +99,7 @@ class Inputs:
         values, texts = self.items(name, limit), []
         for index, value in enumerate(values):
             label = item_name(name, index, len(values))
-            if len(value) > (most := self.settings.max_text_bytes):
+            if len(value) > (most := self.settings.limits.max_text_bytes):
                 raise InvalidRequest(f"{label} has {len(value)} bytes; max_text_bytes is {most}")
             try:
                 texts.append(value.decode())

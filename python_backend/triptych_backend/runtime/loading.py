@@ -12,8 +12,8 @@ from triptych_backend.runtime.protocol import (
     Runtime,
 )
 from triptych_contract import layout
-from triptych_contract.placement import check_ranks
 from triptych_contract.runtimes import ONNX_RUNTIME, TENSORRT, TORCH, RuntimeSpec
+from triptych_contract.serving import check_settings
 
 
 # These two are imported only when they are used, since they bring torch.
@@ -44,8 +44,8 @@ class Loader:
         self._stand_in = stand_in
 
     def runner(self) -> ModelRunner:
-        check_ranks(self.export.manifest, self.export.settings)
-        if self.export.settings.ranks > 1:
+        check_settings(self.export.manifest, self.export.settings)
+        if self.export.settings.parallel.ranks > 1:
             from triptych_backend.runtime.distributed.runner import ParallelRunner
 
             return ParallelRunner(self.export)
@@ -63,6 +63,7 @@ class Loader:
         return self._runtime_of(graph).load_grid_graph(self.export, graph)
 
     def encoder(self) -> Encoder:
+        check_settings(self.export.manifest, self.export.settings)
         return self._runtime_of("encoder").load_encoder(self.export)
 
     def _runtime_of(self, graph: str) -> Runtime:

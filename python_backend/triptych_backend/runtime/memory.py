@@ -40,13 +40,15 @@ def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 def cache_blocks(export: Export, token_bytes: int, available_bytes: float) -> int:
     """`available_bytes` is for all of the server's language models, which divide it equally."""
     settings = export.settings
-    tokens = settings.cache_tokens
+    tokens = settings.caches.cache_tokens
     if not tokens:
         models = int(os.environ.get(LANGUAGE_MODELS_VARIABLE, 1))
-        instances = 1 if settings.spread_instances else settings.language_instances
+        instances = (
+            1 if settings.placement.spread_instances else settings.placement.language_instances
+        )
         fitting = int(available_bytes / (models * instances * token_bytes))
         whole_context = blocks_for(export.context_tokens) * BLOCK_SIZE
-        useful = settings.max_batch_sequences * whole_context
+        useful = settings.batching.max_batch_sequences * whole_context
         tokens = min(useful, max(fitting, min(export.context_tokens, LEAST_CACHE_TOKENS)))
     return blocks_for(tokens)
 
@@ -54,15 +56,20 @@ def cache_blocks(export: Export, token_bytes: int, available_bytes: float) -> in
 def vision_gpu_bytes(export: Export) -> int:
     """What a vision stage on the language model's GPU needs. It may not have loaded yet."""
     settings = export.settings
-    if not export.manifest.vision or settings.vision_device != settings.language_device:
+    if (
+        not export.manifest.vision
+        or settings.placement.vision_device != settings.placement.language_device
+    ):
         return 0
     folder = layout.version_folder(export.repository, export.manifest.name, layout.VISION_ENCODER)
     files = [*folder.glob(f"*{layout.ENGINE_SUFFIX}"), *folder.glob("*.safetensors")]
-    return settings.vision_instances * (_GPU_STAGE_BYTES + sum(one.stat().st_size for one in files))
+    return settings.placement.vision_instances * (
+        _GPU_STAGE_BYTES + sum(one.stat().st_size for one in files)
+    )
 
 
 def prefix_blocks(settings: Settings, token_bytes: int, default: int | None = None) -> int:
     """How many blocks may be kept for prefixes alone. `default` replaces the usual size."""
-    if settings.prefix_cache_bytes >= 0:
-        return settings.prefix_cache_bytes // (BLOCK_SIZE * token_bytes)
+    if settings.caches.prefix_cache_bytes is not None:
+        return settings.caches.prefix_cache_bytes // (BLOCK_SIZE * token_bytes)
     return _PREFIX_CACHE_BYTES // (BLOCK_SIZE * token_bytes) if default is None else default

@@ -105,7 +105,7 @@ class Export:
     def context_tokens(self) -> int:
         """The longest sequence that may be generated."""
         most = self.manifest.language.context_tokens
-        return min(most, self.settings.context_tokens or most)
+        return min(most, self.settings.limits.context_tokens or most)
 
     def path(self, graph: str, suffix: str = ".onnx") -> Path:
         return layout.graph_path(self.repository, self.manifest.name, graph, suffix)

@@ -51,7 +51,7 @@ class EncoderStage:
         self._engine = EncoderEngine(encoder, manifest, settings)
         self._sender = Sender()
         self._readers, self._bulk_readers = Workers(2), Workers(2)
-        self.capacity = settings.max_batch_sequences
+        self.capacity = settings.batching.max_batch_sequences
 
     def submit(self, request: Tensors, reply: Reply) -> None:
         inputs = Inputs(request, self._context.settings)

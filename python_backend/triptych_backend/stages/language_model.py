@@ -68,7 +68,7 @@ class LanguageModelStage:
         self._cancelled = CancelledTickets()
         self._readers = Workers(2)
         self._image_workers = Workers(2 * layout.MAX_BATCH_IMAGES)
-        self.capacity = context.settings.max_batch_sequences
+        self.capacity = context.settings.batching.max_batch_sequences
         on_device = context.manifest.runtime_spec.uses_gpu
         self._watcher = Watcher(self.capacity) if on_device else None
 
@@ -162,8 +162,8 @@ class LanguageModelStage:
         inputs.require(*_STEP_INPUTS)
         settings, width = inputs.settings, self._context.manifest.language.width
         lengths = inputs.tensors["encode_lengths"].astype(np.int64)
-        if not 1 <= len(lengths) <= settings.max_items:
-            raise InvalidRequest(f"encode_lengths must have 1 to {settings.max_items} items")
+        if not 1 <= len(lengths) <= settings.limits.max_items:
+            raise InvalidRequest(f"encode_lengths must have 1 to {settings.limits.max_items} items")
         if lengths.min() < 0 or lengths.sum() != inputs.tensors["encode_ids"].size:
             raise InvalidRequest("encode_lengths must add up to the length of encode_ids")
         images = None

@@ -59,5 +59,5 @@ class PreprocessStage:
         first = inputs.integer("first_item", 0, least=0)
         for index, data in enumerate(inputs.tensors["image_files"], first):
             name = f"image[{index}]" if "first_item" in inputs else "image"
-            file = images.file_bytes(data, self._settings.max_image_bytes, name)
-            yield images.decode(file, self._settings.max_image_pixels, name)
+            file = images.file_bytes(data, self._settings.limits.max_image_bytes, name)
+            yield images.decode(file, self._settings.limits.max_image_pixels, name)

@@ -24,7 +24,7 @@ class GraphStage:
         self._pages: PageEncoder | None = None
         self._forward = self._load(context, role)
         self._cache = None
-        if role == layout.VISION_ENCODER and (size := context.settings.image_cache_bytes):
+        if role == layout.VISION_ENCODER and (size := context.settings.caches.image_cache_bytes):
             self._cache = ImageCache(self._forward, size)
 
     def metrics(self) -> dict[str, int]:

@@ -308,13 +308,13 @@ def waiting_for(length, source_length=0):
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
-    chunks = plan_chunks([waiting_for(1000), waiting_for(10)], Settings(max_batch_tokens=64))
+    chunks = plan_chunks([waiting_for(1000), waiting_for(10)], Settings.of(max_batch_tokens=64))
     assert [chunk.end for chunk in chunks] == [54, 10]
 
 
 @given(st.lists(st.integers(1, 40), max_size=8), st.integers(1, 30), st.integers(1, 30))
 def test_a_step_has_every_decoding_token_and_spends_its_budget_on_prompts(lengths, alone, mixed):
-    limits = Settings(max_batch_tokens=alone, max_mixed_prefill_tokens=mixed)
+    limits = Settings.of(max_batch_tokens=alone, max_mixed_prefill_tokens=mixed)
     chunks = plan_chunks(list(map(waiting_for, lengths)), limits)
     budget = min(alone, mixed) if 1 in lengths else alone
     num_prompt = sum(length for length in lengths if length > 1)
@@ -325,7 +325,7 @@ def test_a_step_has_every_decoding_token_and_spends_its_budget_on_prompts(length
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=8), st.integers(1, 30))
 def test_a_source_is_read_whole_and_only_the_first_may_exceed_the_budget(lengths, budget):
     sequences = [waiting_for(length + 1, length) for length in lengths]
-    chunks = plan_chunks(sequences, Settings(max_batch_tokens=budget))
+    chunks = plan_chunks(sequences, Settings.of(max_batch_tokens=budget))
     assert all(chunk.end == chunk.sequence.prompt.source_length for chunk in chunks)
     assert lengths[0] <= sum(chunk.end for chunk in chunks) <= max(budget, lengths[0])
 

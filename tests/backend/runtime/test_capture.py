@@ -158,7 +158,7 @@ def test_image_batches_of_every_size_equal_transformers(repository, oracle):
 )
 def test_every_shape_holds_its_step_and_fits_its_profile(lines, context, tokens, head, data):
     spec = LanguageSpec(9, context, 3 * head, 1, 3, head, None, [])
-    shapes = StepShapes(spec, Settings(max_batch_sequences=lines, max_batch_tokens=tokens))
+    shapes = StepShapes(spec, Settings.of(max_batch_sequences=lines, max_batch_tokens=tokens))
 
     def up_to(most):
         return data.draw(st.integers(1, most))

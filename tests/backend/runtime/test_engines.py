@@ -18,6 +18,7 @@ from support.engines import build_at_max
 from triptych import TriptychError
 from triptych_backend.runtime.torch import plain_steps
 from triptych_contract.manifest import Build, read_manifest
+from triptych_contract.serving import settings_for
 from triptych_export import export as exporting
 from triptych_export import targets
 from triptych_export.engines import builder, building
@@ -202,4 +203,4 @@ def test_on_a_gpu_auto_pages_the_language_model_and_builds_engines_for_the_rest(
     manifest = export(str(tiny_bridge), tmp_path, ExportOptions(precision="fp32"))
     assert (manifest.runtime, manifest.language_runtime) == ("tensorrt", "torch")
     assert set(plan_bytes(tmp_path)) == {"vision_tower", "qformer", "projection"}
-    assert manifest.settings["max_batch_sequences"] == 256
+    assert (manifest.settings, settings_for(manifest).batching.max_batch_sequences) == ({}, 256)

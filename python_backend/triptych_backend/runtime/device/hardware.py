@@ -27,8 +27,10 @@ def gpu_name() -> str | None:
 
 def open_device(settings: Settings) -> "Device":
     if gpu_name():
-        return Gpu(captures=bool(settings.cuda_graphs), runs_kernels=bool(settings.gpu_kernels))
-    torch.set_num_threads(settings.threads or usable_cores())
+        return Gpu(
+            captures=settings.hardware.cuda_graphs, runs_kernels=settings.hardware.gpu_kernels
+        )
+    torch.set_num_threads(settings.hardware.threads or usable_cores())
     return Device()
 
 
@@ -37,7 +39,9 @@ def on_the_device(export: Export) -> Iterator["Device"]:
     """Loading happens inside this, and is over when it ends."""
     manifest, settings = export.manifest, export.settings
     # An engine cannot run on the CPU at all, and says so when it is opened.
-    needs_gpu = manifest.build.gpu and not (manifest.build.tensorrt or settings.cpu_fallback)
+    needs_gpu = manifest.build.gpu and not (
+        manifest.build.tensorrt or settings.hardware.cpu_fallback
+    )
     if needs_gpu and not gpu_name():
         raise TriptychError(
             f"{manifest.name} was exported for a GPU ({manifest.build.gpu}), and torch can use "
@@ -55,7 +59,7 @@ def on_the_device(export: Export) -> Iterator["Device"]:
         raise TriptychError(
             f"{manifest.name} does not fit in the GPU's free memory; a paged cache takes less with "
             "a lower cache_tokens, and an engine's with a lower max_batch_sequences "
-            f"(now {settings.max_batch_sequences})"
+            f"(now {settings.batching.max_batch_sequences})"
         ) from error
 
 
@@ -71,7 +75,7 @@ class Device:
 
     def cache_bytes(self, export: Export) -> float:
         """The share of its free memory that is for caches. Ranks on one host divide it."""
-        return memory.HOST_SHARE * memory.free_host_bytes() / export.settings.ranks
+        return memory.HOST_SHARE * memory.free_host_bytes() / export.settings.parallel.ranks
 
     def active(self) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -53,9 +53,11 @@ class DeviceSlotDecoder:
         self._table = device.upload(table).to(network.embeds_dtype)
         token_bytes = spec.cached_values * network.cache_dtype.itemsize
         num_blocks = shapes.lines * blocks_for(shapes.context)
+        if settings.caches.cache_tokens:
+            num_blocks = min(num_blocks, blocks_for(settings.caches.cache_tokens))
         self.info = RunnerInfo(
             device=device.name,
-            num_blocks=min(num_blocks, blocks_for(settings.cache_tokens) or num_blocks),
+            num_blocks=num_blocks,
             paged=False,
             max_cached_blocks=0 if encoder else memory.prefix_blocks(settings, token_bytes),
             # A shorter prompt has a CUDA graph, and the rest of one has none.

@@ -1,6 +1,5 @@
 """Starting the ranks, calling on all of them, and noticing when one has gone."""
 
-import dataclasses
 import hashlib
 import json
 import logging
@@ -36,12 +35,15 @@ class Group:
 
     def __init__(self, export: Export) -> None:
         repository, manifest, settings = export.repository, export.manifest, export.settings
-        self._ranks, local = range(settings.ranks), settings.ranks - settings.remote_ranks
+        self._ranks, local = (
+            range(settings.parallel.ranks),
+            settings.parallel.ranks - settings.parallel.remote_ranks,
+        )
         host, port = "127.0.0.1", 0
-        if settings.remote_ranks:
-            host, port = os.environ.get(HOST_VARIABLE, host), settings.rank_port
+        if settings.parallel.remote_ranks:
+            host, port = os.environ.get(HOST_VARIABLE, host), settings.parallel.rank_port
         self._store = _listening_store(host, port)
-        self._store.set("settings", json.dumps(dataclasses.asdict(settings)))
+        self._store.set("settings", json.dumps(settings.by_key()))
         self._store.set("export", fingerprint(manifest))
         # Inside Triton, `sys.executable` may be the backend's stub.
         command = [f"{sys.prefix}/bin/python3", "-P", "-m", f"{__package__}.rank", str(repository)]
@@ -54,7 +56,11 @@ class Group:
         try:
             self._wait_for_all()
             self._link = Link(
-                self._store, settings.ranks, settings.ranks, host, settings.rank_timeout_s
+                self._store,
+                settings.parallel.ranks,
+                settings.parallel.ranks,
+                host,
+                settings.parallel.rank_timeout_s,
             )
             self.infos: list[RunnerInfo] = [self._link.receive(rank) for rank in self._ranks]
         except BaseException:

@@ -14,7 +14,7 @@ class TorchNeighbours:
     """Ranks that share layers have neighbouring numbers, and so are on one host if they can be."""
 
     def __init__(self, rank: int, settings: Settings) -> None:
-        self._rank, self._settings, self._width = rank, settings, settings.tensor_parallel
+        self._rank, self._settings, self._width = rank, settings, settings.parallel.tensor_parallel
 
     def connect(self, store: distributed.Store, address: str) -> None:
         settings, width = self._settings, self._width
@@ -22,17 +22,17 @@ class TorchNeighbours:
             if any(one.address == address for one in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
-        timeout = timedelta(seconds=settings.rank_timeout_s)
+        timeout = timedelta(seconds=settings.parallel.rank_timeout_s)
         distributed.init_process_group(
             "nccl" if torch.cuda.is_available() else "gloo",
             store=distributed.PrefixStore("ranks", store),
             rank=self._rank,
-            world_size=settings.ranks,
+            world_size=settings.parallel.ranks,
             timeout=timeout,
         )
         groups = [
             distributed.new_group(list(range(first, first + width)), timeout)
-            for first in range(0, settings.ranks, width)
+            for first in range(0, settings.parallel.ranks, width)
         ]
         self._same_layers = groups[self._rank // width]
 

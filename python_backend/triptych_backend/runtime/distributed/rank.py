@@ -45,7 +45,7 @@ def run_rank(repository: Path, name: str, leader: str, local_rank: int | None = 
         if store.get("export").decode() != fingerprint(manifest):
             raise TriptychError(f"{repository} holds another export of {name} than the server's")
         # Until then, one that has died can simply be replaced.
-        if store.check([f"loaded/{other}" for other in range(settings.ranks)]):
+        if store.check([f"loaded/{other}" for other in range(settings.parallel.ranks)]):
             store.set("error", f"rank {rank} was restarted as the group formed")
             raise TriptychError(f"the group already has a rank {rank}")
         address = _address_towards(host, int(port))
@@ -55,23 +55,25 @@ def run_rank(repository: Path, name: str, leader: str, local_rank: int | None = 
             store.set("error", f"rank {rank}: {error}")
             raise
         _meet(store, "ready", rank, settings)
-        link = Link(store, rank, settings.ranks, address, settings.rank_timeout_s)
-        link.send(settings.ranks, runner.info)
+        link = Link(store, rank, settings.parallel.ranks, address, settings.parallel.rank_timeout_s)
+        link.send(settings.parallel.ranks, runner.info)
         while True:
-            step = link.receive(settings.ranks)
-            output = _run(runner, step, answers=rank == settings.ranks - 1) if step else None
-            link.send(settings.ranks, output)
+            step = link.receive(settings.parallel.ranks)
+            output = (
+                _run(runner, step, answers=rank == settings.parallel.ranks - 1) if step else None
+            )
+            link.send(settings.parallel.ranks, output)
     except RuntimeError as error:
         raise TriptychError(f"the rank has lost its group: {error}") from error
 
 
 def _remote_number(settings: Settings) -> int:
-    if (started := int(os.environ["WORLD_SIZE"])) != settings.remote_ranks:
+    if (started := int(os.environ["WORLD_SIZE"])) != settings.parallel.remote_ranks:
         raise TriptychError(
             f"torchrun started {started} ranks, and the server's remote_ranks is "
-            f"{settings.remote_ranks}"
+            f"{settings.parallel.remote_ranks}"
         )
-    return settings.ranks - settings.remote_ranks + int(os.environ["RANK"])
+    return settings.parallel.ranks - settings.parallel.remote_ranks + int(os.environ["RANK"])
 
 
 def _address_towards(host: str, port: int) -> str:
@@ -83,7 +85,7 @@ def _address_towards(host: str, port: int) -> str:
 def _meet(store: distributed.Store, word: str, rank: int, settings: Settings) -> None:
     """Unlike a step, starting and loading may take long."""
     store.set(f"{word}/{rank}", "")
-    store.wait([f"{word}/{other}" for other in range(settings.ranks)])
+    store.wait([f"{word}/{other}" for other in range(settings.parallel.ranks)])
 
 
 def _load(
@@ -94,21 +96,22 @@ def _load(
     store: distributed.Store,
     address: str,
 ) -> PagedRunner:
-    gpu, here = rank, settings.ranks - settings.remote_ranks
+    gpu, here = rank, settings.parallel.ranks - settings.parallel.remote_ranks
     if rank >= here:
         gpu, here = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     if torch.cuda.is_available():
         if here > (gpus := torch.cuda.device_count()):
             raise TriptychError(f"{here} ranks on one host need as many GPUs, and it has {gpus}")
         torch.cuda.set_device(gpu)
-    across, down = settings.tensor_parallel, settings.pipeline_parallel
+    across, down = settings.parallel.tensor_parallel, settings.parallel.pipeline_parallel
     neighbours = TorchNeighbours(rank, settings)
     split = Split(Part(rank % across, across), Part(rank // across, down), neighbours)
-    settings = replace(
-        settings,
-        threads=settings.threads or max(1, usable_cores() // here),
-        cuda_graphs=settings.cuda_graphs * (down == 1),
+    hardware = replace(
+        settings.hardware,
+        threads=settings.hardware.threads or max(1, usable_cores() // here),
+        cuda_graphs=settings.hardware.cuda_graphs and down == 1,
     )
+    settings = replace(settings, hardware=hardware)
     export = Export(repository, manifest, settings)
     path = export.path("language_model", layout.MODULE_SUFFIX)
     with on_the_device(export) as device:

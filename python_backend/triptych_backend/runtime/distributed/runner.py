@@ -18,7 +18,12 @@ class ParallelRunner:
 
     def __init__(self, export: Export) -> None:
         spec, settings = export.manifest.language, export.settings
-        check_sizes(spec.heads, spec.layers, settings.tensor_parallel, settings.pipeline_parallel)
+        check_sizes(
+            spec.heads,
+            spec.layers,
+            settings.parallel.tensor_parallel,
+            settings.parallel.pipeline_parallel,
+        )
         self._group = Group(export)
         weakref.finalize(self, self._group.close)
         infos = self._group.infos

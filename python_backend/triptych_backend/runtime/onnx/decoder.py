@@ -58,7 +58,7 @@ class OnnxDecoder:
 
     def __init__(self, export: Export) -> None:
         path, settings = export.path("language_model"), export.settings
-        self._session = open_session(path, settings.threads)
+        self._session = open_session(path, settings.hardware.threads)
         self._table = np.asarray(np.load(path.with_name(TOKEN_EMBEDDINGS_FILE), mmap_mode="r"))
         # The graph may pad its heads to a size that the kernel takes.
         shapes = {one.name: one.shape for one in self._session.get_inputs()}
@@ -74,9 +74,9 @@ class OnnxDecoder:
         )
         longest = min(export.context_tokens, self.info.num_blocks * BLOCK_SIZE)
         # The attention kernel wants room for a whole padded line after a slot's last token.
-        capacity = longest + min(longest, settings.max_batch_tokens)
+        capacity = longest + min(longest, settings.batching.max_batch_tokens)
         self._cache = KvCache(
-            spec, settings.max_batch_sequences, capacity, self.info.max_cached_blocks
+            spec, settings.batching.max_batch_sequences, capacity, self.info.max_cached_blocks
         )
         self.graph_seconds = 0.0
         self._binding = lru_cache(maxsize=64)(self._bind_cache)

@@ -20,7 +20,7 @@ class OnnxEncoder:
 
     cells_per_run = 10
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int | None) -> None:
         cores = threads or usable_cores()
         self._every_core = self._one_core = open_session(path, cores)
         small = path.with_name(f"{path.name}.data").stat().st_size <= _MOST_BYTES_FOR_LANES

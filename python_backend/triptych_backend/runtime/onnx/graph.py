@@ -11,7 +11,7 @@ from triptych_backend.runtime.cores import usable_cores
 from triptych_contract.errors import TriptychError
 
 
-def open_session(path: Path, threads: int) -> Any:
+def open_session(path: Path, threads: int | None) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     # Spin between the operators of a run, but leave the cores to other stages after it.
@@ -26,7 +26,7 @@ def open_session(path: Path, threads: int) -> Any:
 
 
 class OnnxGraph:
-    def __init__(self, paths: Sequence[Path], threads: int) -> None:
+    def __init__(self, paths: Sequence[Path], threads: int | None) -> None:
         sessions = [open_session(path, threads) for path in paths]
         self._sessions = [(session, session.get_inputs()[0].name) for session in sessions]
 
@@ -37,7 +37,7 @@ class OnnxGraph:
 
 
 class OnnxGridGraph:
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int | None) -> None:
         self._session = open_session(path, threads)
 
     def __call__(self, inputs: Tensors) -> list[Floats]:

@@ -21,10 +21,10 @@ class OnnxRuntime:
         return SlotRunner(OnnxDecoder(export))
 
     def load_chain(self, export: Export, graphs: Sequence[str], item_shape: Sequence[int]) -> Graph:
-        return OnnxGraph([export.path(graph) for graph in graphs], export.settings.threads)
+        return OnnxGraph([export.path(graph) for graph in graphs], export.settings.hardware.threads)
 
     def load_grid_graph(self, export: Export, graph: str) -> GridGraph:
-        return OnnxGridGraph(export.path(graph), export.settings.threads)
+        return OnnxGridGraph(export.path(graph), export.settings.hardware.threads)
 
     def load_encoder(self, export: Export) -> Encoder:
-        return OnnxEncoder(export.path("encoder"), export.settings.threads)
+        return OnnxEncoder(export.path("encoder"), export.settings.hardware.threads)

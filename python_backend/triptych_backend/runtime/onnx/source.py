@@ -20,7 +20,7 @@ class OnnxSourceDecoder(OnnxDecoder):
         super().__init__(export)
         self._encoder = encoder
         self._spec = export.manifest.language
-        self._source_lengths = np.zeros(export.settings.max_batch_sequences, np.int32)
+        self._source_lengths = np.zeros(export.settings.batching.max_batch_sequences, np.int32)
 
     def copy(self, op: CopySlot) -> None:
         super().copy(op)

@@ -13,6 +13,7 @@ from torch import Tensor
 from triptych_backend.runtime.device.hardware import Device, gpu_name
 from triptych_contract.errors import InternalError, TriptychError
 from triptych_contract.manifest import Manifest
+from triptych_contract.serving import rebuild_advice
 
 # In order of preference. The second builds with no GPU, for any RTX card.
 PACKAGES = ("tensorrt", "tensorrt_rtx")
@@ -38,14 +39,6 @@ class Engine(Protocol):
 
     def bind(self, profile: int, tensors: Mapping[str, Tensor], keep: bool) -> Callable[[], None]:
         """A call that runs on these tensors. Without `keep`, it lasts until the next such bind."""
-
-
-def rebuild_advice(manifest: Manifest) -> str:
-    source = "SOURCE" if manifest.source.kind == "folder" else manifest.source.location
-    return (
-        "build the engines again where they will run: "
-        f"triptych export {source} --out REPO --name {manifest.name} --runtime tensorrt"
-    )
 
 
 def open_tensorrt(manifest: Manifest) -> Any:

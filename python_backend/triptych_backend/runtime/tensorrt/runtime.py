@@ -9,17 +9,16 @@ from triptych_backend.runtime.device.slot_decoder import DeviceSlotDecoder
 from triptych_backend.runtime.protocol import Encoder, Export, Graph, GridGraph, ModelRunner
 from triptych_backend.runtime.slots import SlotRunner
 from triptych_backend.runtime.tensorrt.encoder import TensorRtEncoder
-from triptych_backend.runtime.tensorrt.engine import Engine, TensorRtEngine, rebuild_advice
+from triptych_backend.runtime.tensorrt.engine import Engine, TensorRtEngine
 from triptych_backend.runtime.tensorrt.networks import (
     TensorRtGridGraph,
     TensorRtImageNetwork,
     TensorRtLanguageNetwork,
 )
 from triptych_contract import layout
-from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Manifest
 from triptych_contract.runtimes import TENSORRT
-from triptych_contract.settings import Settings
+from triptych_contract.serving import built_settings
 from triptych_contract.step_shapes import EncoderShapes, StepShapes
 
 OpenEngine = Callable[[Path, Manifest, Device], Engine]
@@ -35,9 +34,6 @@ class TensorRtRuntime:
     def load_runner(self, export: Export) -> ModelRunner:
         manifest = export.manifest
         shapes = StepShapes(manifest.language, export.settings)
-        built = StepShapes(manifest.language, Settings().changed(manifest.settings))
-        _check_limit(manifest, "max_batch_sequences", shapes.lines, built.lines)
-        _check_limit(manifest, "max_batch_tokens", shapes.chunk_columns, built.chunk_columns)
         with on_the_device(export) as device:
             engine = self._engine(export, "language_model", device)
             network = TensorRtLanguageNetwork(engine, shapes, device)
@@ -64,9 +60,7 @@ class TensorRtRuntime:
         manifest = export.manifest
         assert manifest.encoder
         # A batch past the engine's own limits is run in parts.
-        built = EncoderShapes(manifest.language, Settings().changed(manifest.settings))
-        wanted = EncoderShapes(manifest.language, export.settings).context
-        _check_limit(manifest, "max_encoder_tokens", wanted, built.context)
+        built = EncoderShapes(manifest.language, built_settings(manifest))
         with on_the_device(export) as device:
             engine = self._engine(export, "encoder", device)
             return TensorRtEncoder(engine, manifest.encoder, built, device)
@@ -77,11 +71,3 @@ class TensorRtRuntime:
     def _grid_graph(self, export: Export, graph: str, device: Device) -> TensorRtGridGraph:
         engine = self._engine(export, graph, device)
         return TensorRtGridGraph(engine, layout.GRID_GRAPH_OUTPUTS[graph], device)
-
-
-def _check_limit(manifest: Manifest, key: str, wanted: int, most: int) -> None:
-    if wanted > most:
-        raise TriptychError(
-            f"the engines of {manifest.name} take {key} up to {most}; "
-            f"{rebuild_advice(manifest)} --set {key}={wanted}"
-        )

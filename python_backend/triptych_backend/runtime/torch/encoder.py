@@ -21,7 +21,7 @@ class TorchEncoder(DeviceEncoder):
         spec, head = manifest.encoder, manifest.pooler.head
         assert spec
         context = EncoderShapes(manifest.language, settings).context
-        super().__init__(spec, settings.max_batch_sequences, context, device)
+        super().__init__(spec, settings.batching.max_batch_sequences, context, device)
         folder = export.path("encoder", layout.CHECKPOINT_SUFFIX)
         transformers.utils.logging.disable_progress_bar()
         try:

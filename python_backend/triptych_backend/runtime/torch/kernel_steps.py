@@ -35,9 +35,9 @@ class _Buffers:
 
     def __init__(self, model: PagedModel, export: Export) -> None:
         settings, where = export.settings, model.device.where
-        self.max_sequences = settings.max_batch_sequences
-        self.max_logits = self.max_sequences * (1 + max(0, settings.draft_tokens))
-        self.max_tokens = self.max_logits + settings.max_batch_tokens
+        self.max_sequences = settings.batching.max_batch_sequences
+        self.max_logits = self.max_sequences * (1 + (settings.batching.draft_tokens or 0))
+        self.max_tokens = self.max_logits + settings.batching.max_batch_tokens
         width, dtype = model.table.shape[1], model.table.dtype
         self.image_rows = torch.zeros(self.max_tokens, width, dtype=dtype, device=where)
         op = model.network.layers[0]

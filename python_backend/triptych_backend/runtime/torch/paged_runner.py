@@ -31,8 +31,8 @@ class PagedRunner:
     ) -> None:
         settings = export.settings
         self._device = device
-        self._depth = settings.pipeline_parallel
-        self._sampler = DeviceSampler(settings.max_batch_sequences, device)
+        self._depth = settings.parallel.pipeline_parallel
+        self._sampler = DeviceSampler(settings.batching.max_batch_sequences, device)
         num_blocks = memory.cache_blocks(export, network.token_bytes, device.cache_bytes(export))
         self._cache = PagedCache(network.layers, num_blocks, network.types.products, device)
         model = PagedModel(
@@ -46,7 +46,7 @@ class PagedRunner:
         self._sampler.race = self._steps.race
         # A GPU's cache is all taken at once, so any free block may as well keep its prefix.
         every_free_block = num_blocks if device.works_apart else None
-        whole_token_bytes = network.token_bytes * settings.ranks
+        whole_token_bytes = network.token_bytes * settings.parallel.ranks
         self.info = RunnerInfo(
             device=f"{device.name} with {self._steps.description}",
             num_blocks=num_blocks,
