@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from triptych_contract.runtimes import RUNTIMES, RuntimeSpec
+from triptych_contract.runtimes import ONNX_RUNTIME, RUNTIMES, TORCH, RuntimeSpec
 from triptych_models.families import flow, gpt2, llama, matching, opt, qformer, qwen2, sam, t5, vit
 from triptych_models.family import LanguageFamily
 
@@ -29,6 +29,8 @@ class Entry:
 
 
 EVERY_RUNTIME = tuple(RUNTIMES.values())
+# TensorRT's decoder has no sliding window.
+WITH_WINDOWS = (ONNX_RUNTIME, TORCH)
 
 LANGUAGE_MODELS = [
     Entry(gpt2.FAMILY, tasks=[Task.GENERATE, Task.CLASSIFY], runtimes=EVERY_RUNTIME),
