@@ -8,7 +8,19 @@ from typing import Any
 from torch import nn
 
 from triptych_contract.runtimes import ONNX_RUNTIME, RUNTIMES, TORCH, RuntimeSpec
-from triptych_models.families import flow, gpt2, llama, matching, opt, qformer, qwen2, sam, t5, vit
+from triptych_models.families import (
+    flow,
+    gpt2,
+    llama,
+    matching,
+    opt,
+    qformer,
+    qwen2,
+    qwen3,
+    sam,
+    t5,
+    vit,
+)
 from triptych_models.family import LanguageFamily
 
 
@@ -37,6 +49,7 @@ LANGUAGE_MODELS = [
     Entry(opt.FAMILY, tasks=[Task.GENERATE], runtimes=EVERY_RUNTIME),
     Entry(llama.FAMILY, tasks=[Task.GENERATE], runtimes=EVERY_RUNTIME),
     Entry(qwen2.FAMILY, tasks=[Task.GENERATE], runtimes=EVERY_RUNTIME),
+    Entry(qwen3.FAMILY, tasks=[Task.GENERATE], runtimes=WITH_WINDOWS),
     Entry(t5.FAMILY, tasks=[Task.GENERATE], runtimes=EVERY_RUNTIME),
 ]
 
