@@ -13,6 +13,7 @@ from triptych_models.families import (
     gpt2,
     llama,
     matching,
+    mistral,
     opt,
     qformer,
     qwen2,
@@ -50,6 +51,7 @@ LANGUAGE_MODELS = [
     Entry(llama.FAMILY, tasks=[Task.GENERATE], runtimes=EVERY_RUNTIME),
     Entry(qwen2.FAMILY, tasks=[Task.GENERATE], runtimes=EVERY_RUNTIME),
     Entry(qwen3.FAMILY, tasks=[Task.GENERATE], runtimes=WITH_WINDOWS),
+    Entry(mistral.FAMILY, tasks=[Task.GENERATE], runtimes=WITH_WINDOWS),
     Entry(t5.FAMILY, tasks=[Task.GENERATE], runtimes=EVERY_RUNTIME),
 ]
 
