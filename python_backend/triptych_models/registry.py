@@ -10,6 +10,7 @@ from torch import nn
 from triptych_contract.runtimes import ONNX_RUNTIME, RUNTIMES, TORCH, RuntimeSpec
 from triptych_models.families import (
     flow,
+    gemma3,
     gpt2,
     llama,
     matching,
@@ -52,6 +53,7 @@ LANGUAGE_MODELS = [
     Entry(qwen2.FAMILY, tasks=[Task.GENERATE], runtimes=EVERY_RUNTIME),
     Entry(qwen3.FAMILY, tasks=[Task.GENERATE], runtimes=WITH_WINDOWS),
     Entry(mistral.FAMILY, tasks=[Task.GENERATE], runtimes=WITH_WINDOWS),
+    Entry(gemma3.FAMILY, tasks=[Task.GENERATE], runtimes=WITH_WINDOWS),
     Entry(t5.FAMILY, tasks=[Task.GENERATE], runtimes=EVERY_RUNTIME),
 ]
 
