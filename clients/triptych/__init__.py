@@ -4,7 +4,6 @@ from triptych.async_client import AsyncClient
 from triptych.client import Client
 from triptych.results import Classification, Encoding, Generation, ModelInfo, Ranked
 from triptych.transport.connection import (
-    ExportChanged,
     TimedOut,
     Tls,
     Unauthorized,
@@ -12,7 +11,9 @@ from triptych.transport.connection import (
     Unreachable,
 )
 from triptych_contract.errors import (
+    ExportChanged,
     InternalError,
+    InvalidItem,
     InvalidRequest,
     Overloaded,
     RequestError,
@@ -27,6 +28,7 @@ __all__ = [
     "ExportChanged",
     "Generation",
     "InternalError",
+    "InvalidItem",
     "InvalidRequest",
     "ModelInfo",
     "Overloaded",

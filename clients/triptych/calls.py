@@ -2,18 +2,26 @@
 
 import json
 import os
-import random
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
-from triptych.results import Ranked
+import tenacity
+
+from triptych.results import Generation, Outputs, Ranked
 from triptych.transport.connection import KEY_VARIABLE, Connection, Tls, Unreachable, checked_key
 from triptych.wire import as_list, make_request, to_bytes
 from triptych_contract import layout, tensors
-from triptych_contract.errors import InvalidRequest, Overloaded, TriptychError, quote
+from triptych_contract.errors import (
+    InternalError,
+    InvalidItem,
+    InvalidRequest,
+    Overloaded,
+    TriptychError,
+    quote,
+)
 from triptych_contract.identity import DESCRIBE
 
 if TYPE_CHECKING:
@@ -28,7 +36,8 @@ RETRIED = (Overloaded, Unreachable)
 _GENERATE = tensors.GENERATE_INPUTS + tensors.image_tensor_inputs(None)
 _ENCODE = tensors.ENCODE_INPUTS + tensors.image_tensor_inputs(None)
 _LISTS = ("text_input", "image", "text_pair")
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.1, 5.0
+# From 0.1 s, doubling up to 5 s. Half is random, so that clients refused together come back apart.
+_WAIT = tenacity.wait_exponential(0.05, max=2.5) + tenacity.wait_random_exponential(0.05, max=2.5)
 
 
 class BaseClient:
@@ -54,20 +63,19 @@ class BaseClient:
         files = Tls() if tls is True else tls or None
         key = checked_key(api_key or os.environ.get(KEY_VARIABLE) or None)
         self._connection = Connection(url, timeout_s, files, dict(headers or {}), key)
-        self._retries = retries
+        self._retry_policy: dict[str, Any] = {
+            "retry": tenacity.retry_if_exception_type(RETRIED),
+            "stop": tenacity.stop_after_attempt(1 + retries),
+            "wait": _WAIT,
+            "before": lambda _: self._check_open(),
+            "reraise": True,
+        }
         self._batch_size = batch_size
         self._closed = False
 
     def _check_open(self) -> None:
         if self._closed:
             raise TriptychError("the client is closed")
-
-    def _waits(self) -> Iterator[float]:
-        """Before each retry. Random, so that clients that were refused together come back apart."""
-        longest = _FIRST_WAIT_S
-        for _ in range(self._retries):
-            yield random.uniform(longest / 2, longest)
-            longest = min(_LONGEST_WAIT_S, 2 * longest)
 
     def _encode_requests(self, model: str, values: dict[str, Any]) -> Iterator[tuple["Part", Any]]:
         """Images are read only as their turn comes."""
@@ -103,16 +111,39 @@ class Part:
 
     @contextmanager
     def numbered(self) -> Iterator[None]:
-        def renumbered(found: re.Match[str]) -> str:
-            return f"{found[1]}[{self.first + int(found[2] or 0)}]"
-
         try:
             yield
-        except InvalidRequest as error:
-            if self.first:
-                pattern = rf"(?:^|(?<=with ))({'|'.join(self.names)})\b(?:\[(\d+)\])?"
-                error.args = (re.sub(pattern, renumbered, str(error)),)
+        except InvalidItem as error:
+            if self.first and error.index is not None:
+                error.index += self.first
+                # A message starts with its item's name, or with those of a pair.
+                label = rf"(?:^|(?<=with ))({'|'.join(self.names)})\b(?:\[\d+\])?"
+                error.args = (re.sub(label, rf"\1[{error.index}]", str(error)),)
             raise
+
+
+class Samples:
+    """Reads a stream's responses, and knows when each of the request's samples has ended."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._num_unfinished = options.get("n") or 1
+
+    def read(self, outputs: Outputs) -> Generation:
+        piece = Generation.read(outputs)
+        if piece.finish_reason:
+            self._num_unfinished -= 1
+        return piece
+
+    @contextmanager
+    def completed(self) -> Iterator[None]:
+        """An ending before the last piece is a failure, and a failure after it is none."""
+        try:
+            yield
+        except TriptychError:
+            if self._num_unfinished:
+                raise
+        if self._num_unfinished:
+            raise InternalError("the server ended the stream before the answer was complete")
 
 
 def generate_request(model: str, prompt: Prompt, options: dict[str, Any]) -> Any:

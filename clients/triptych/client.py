@@ -1,6 +1,5 @@
 """The blocking client."""
 
-import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import cached_property
@@ -8,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
+import tenacity
 
 from triptych import calls
 from triptych.calls import Picture, Pictures, Prompt, Texts
-from triptych.results import Classification, Encoding, Generation, ModelInfo, Ranked
+from triptych.results import Classification, Encoding, Generation, ModelInfo, Outputs, Ranked
 from triptych.transport.connection import Unreachable
 from triptych.transport.over_grpc import Grpc
 from triptych.wire import require_export
 from triptych_contract import layout
-from triptych_contract.errors import InternalError, TriptychError
 from triptych_contract.identity import EXPORT_ID
 
 if TYPE_CHECKING:
@@ -145,34 +144,21 @@ class Client(calls.BaseClient):
             return False
 
     def _retried(self, call: Callable[..., Result], *arguments: Any) -> Result:
-        waits = self._waits()
-        while True:
-            self._check_open()
-            try:
-                return call(*arguments)
-            except calls.RETRIED:
-                if (wait := next(waits, None)) is None:
-                    raise
-            time.sleep(wait)
+        return tenacity.Retrying(**self._retry_policy)(call, *arguments)
 
     def _pieces(
         self, model: str, prompt: Prompt, options: dict[str, Any]
     ) -> Generator[Generation, None, None]:
-        request, waits = calls.generate_request(model, prompt, options), self._waits()
-        while True:
-            self._check_open()
-            piece, num_finished = None, 0
-            try:
-                with closing(self._transport.stream(request)) as responses:
-                    for outputs in responses:
-                        piece = Generation.read(outputs)
-                        num_finished += bool(piece.finish_reason)
-                        yield piece
-                raise InternalError("the server ended the stream before the answer was complete")
-            except TriptychError as error:
-                if piece and num_finished == (options.get("n") or 1):
-                    return
-                # Once a piece is out, another try would repeat it.
-                if piece or not isinstance(error, calls.RETRIED) or not (wait := next(waits, 0)):
-                    raise
-            time.sleep(wait)
+        request = calls.generate_request(model, prompt, options)
+
+        def begin() -> tuple[Generator[Outputs, None, None], Outputs | None]:
+            responses = self._transport.stream(request)
+            return responses, next(responses, None)
+
+        # Only the start is tried again. Once a piece is out, another try would repeat it.
+        responses, outputs = self._retried(begin)
+        samples = calls.Samples(options)
+        with samples.completed(), closing(responses):
+            while outputs is not None:
+                yield samples.read(outputs)
+                outputs = next(responses, None)

@@ -12,7 +12,7 @@ from tritonclient.grpc import service_pb2
 from tritonclient.utils import deserialize_bytes_tensor
 
 from triptych.results import Outputs
-from triptych_contract.errors import InvalidRequest, quote
+from triptych_contract.errors import InvalidItem, InvalidRequest, quote
 from triptych_contract.identity import EXPORT_ID
 from triptych_contract.tensors import NUMPY_TYPES, TensorSpec
 
@@ -87,7 +87,7 @@ def to_bytes(name: str, value: Any) -> bytes:
     try:
         return value.encode()
     except UnicodeEncodeError as error:
-        raise InvalidRequest(f"{name} is not valid Unicode (at character {error.start})") from None
+        raise InvalidItem(f"{name} is not valid Unicode (at character {error.start})") from None
 
 
 def image_bytes(image: Any) -> bytes:
@@ -102,7 +102,7 @@ def image_bytes(image: Any) -> bytes:
             return image.read() or b""
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise InvalidRequest(f"cannot read the image {quote(str(image), 200)}: {reason}") from None
+        raise InvalidItem(f"cannot read the image {quote(str(image), 200)}: {reason}") from None
     raise InvalidRequest(
         f"image takes a path, bytes, a binary file or a PIL image, not {quote(image)}"
     )

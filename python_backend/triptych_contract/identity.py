@@ -12,8 +12,6 @@ from triptych_contract.tasks import every_task, ranks, tasks_of
 
 # A request parameter. A model refuses a request that names another export than its own.
 EXPORT_ID = "export_id"
-# The start of that refusal's message.
-ANOTHER_EXPORT = "export_id names another export"
 # `NAME_encode` answers this task with `describe`'s result, as JSON in its output `labels`.
 DESCRIBE = "describe"
 _ID_LENGTH = 16

@@ -14,6 +14,7 @@ from support.serving import wait_until
 from triptych import (
     AsyncClient,
     Client,
+    InvalidItem,
     InvalidRequest,
     Overloaded,
     TimedOut,
@@ -151,3 +152,15 @@ def test_the_commands_that_call_a_server_load_nothing_heavy():
     heavy = {"torch", "transformers", "fastapi", "psutil", "triptych_export"}
     code = f"import sys, triptych.cli; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).stdout == b"set()\n"
+
+
+def test_an_error_has_the_index_of_its_item_in_the_whole_list(server):
+    with Client(server.url, batch_size=2) as client:
+        with pytest.raises(InvalidItem, match=r"^text_input\[3\] makes") as long_text:
+            client.embed("words", ["a", "b", "c", "d" * 200, "e"])
+        with pytest.raises(InvalidItem, match=r"^image\[2\] is not") as bad_image:
+            client.embed("eyes", image=[RED, RED, b"\xff"])
+        with pytest.raises(InvalidRequest) as bad_option:
+            client.embed("words", ["a"], pooling="none")
+    assert (long_text.value.index, bad_image.value.index) == (3, 2)
+    assert not isinstance(bad_option.value, InvalidItem)

@@ -3,14 +3,16 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from triptych.wire import make_request
 from triptych_contract import tensors
 from triptych_contract.errors import (
     InternalError,
+    InvalidItem,
     InvalidRequest,
+    NotFinite,
     Overloaded,
     TriptychError,
     from_wire,
@@ -27,6 +29,13 @@ from triptych_contract.settings import Settings, parse_settings
 def test_an_error_survives_the_wire(kind, message, prefix):
     recovered = from_wire(prefix + kind(message).to_wire())
     assert (type(recovered), str(recovered)) == (kind, message)
+
+
+@given(st.sampled_from([InvalidItem, NotFinite]), st.text(), st.none() | st.integers(0, 2047))
+@example(InvalidItem, "a [kind=not_finite index=1]", None)
+def test_an_error_keeps_its_kind_and_its_items_index(kind, message, index):
+    recovered = from_wire("in ensemble 'a', " + kind(message, index).to_wire())
+    assert (type(recovered), str(recovered), recovered.index) == (kind, message, index)
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0~")))

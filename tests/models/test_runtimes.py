@@ -8,8 +8,7 @@ from support.engines import build_at_max
 from support.pretend_gpu import pretend_gpu, pretending_copy
 from support.serving import served
 from support.stepping import Bench
-from triptych_backend.engine.job import NotFinite
-from triptych_contract.errors import Cancelled
+from triptych_contract.errors import Cancelled, NotFinite
 from triptych_contract.manifest import read_manifest
 from triptych_export.export import ExportOptions, export
 

@@ -1,6 +1,5 @@
 """A command's rows, through the server and into its output."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -16,14 +15,8 @@ from triptych.bulk.rows import Row
 from triptych.bulk.writing import Printer, Result
 from triptych.progress import counting, say
 from triptych.renaming import for_the_command_line
-from triptych.transport.connection import ExportChanged
-from triptych_contract.errors import InternalError, InvalidRequest, TriptychError
+from triptych_contract.errors import ExportChanged, InvalidItem, NotFinite, TriptychError
 
-# How the messages start that are about an item. Any other would be the same for every row.
-_ABOUT_AN_ITEM = re.compile(
-    r"(text_input|text_pair|image|messages)\b(?! cannot be used)|the (prompt|output|request) "
-    r"|cannot read the image|(min_tokens|num_beams) \("
-)
 _MOST_IMAGES = 8
 _MOST_FIRST_FAILURES = 100
 
@@ -120,7 +113,7 @@ def _batches(rows: Iterable[Row], job: Job) -> Iterator[list[Row]]:
 
 
 def _answers(job: Job, rows: Sequence[Row]) -> Answers:
-    """A batch that is refused is halved until the rows at fault stand alone."""
+    """A batch that is refused for an item is divided until the rows at fault stand alone."""
     if rows[0].error:
         return [(row, row.error or "") for row in rows]
     try:
@@ -130,15 +123,13 @@ def _answers(job: Job, rows: Sequence[Row]) -> Answers:
             f"the server now has another export of this model than {job.export_id}, which the run "
             "began with; their results cannot be mixed, so the run has stopped"
         ) from error
-    except (InvalidRequest, InternalError) as error:
-        its_own = (
-            "NaN" in str(error)
-            if isinstance(error, InternalError)
-            else _ABOUT_AN_ITEM.match(str(error))
-        )
-        if not its_own:
-            raise
+    except (InvalidItem, NotFinite) as error:
         if len(rows) == 1:
             return [(rows[0], for_the_command_line(error))]
-    half = len(rows) // 2
-    return _answers(job, rows[:half]) + _answers(job, rows[half:])
+        index = error.index
+    if index is None:
+        half = len(rows) // 2
+        parts = [rows[:half], rows[half:]]
+    else:
+        parts = [rows[:index], rows[index : index + 1], rows[index + 1 :]]
+    return [answer for part in parts if part for answer in _answers(job, part)]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -27,7 +26,7 @@ from triptych.cli.score_options import Method
 from triptych.client import Client
 from triptych.progress import one_line, say
 from triptych.renaming import renamed
-from triptych_contract.errors import InvalidRequest, TriptychError
+from triptych_contract.errors import InvalidItem, TriptychError
 
 
 def rerank(
@@ -87,12 +86,11 @@ def rerank(
 @contextmanager
 def _naming_documents(indices: Sequence[int]) -> Iterator[None]:
     """The server numbers the documents that it was sent, which leaves out the bad rows."""
-
-    def numbered(found: re.Match[str]) -> str:
-        return f"document {indices[int(found[1] or 0)]}"
-
     try:
         yield
-    except InvalidRequest as error:
-        message = re.sub(r"\btext_pair\b(?:\[(\d+)\])?", numbered, str(error))
-        raise InvalidRequest(renamed(message, {"text_input": "the query"})) from None
+    except InvalidItem as error:
+        sent = error.index or 0
+        document = f"document {indices[sent]}"
+        message = str(error).replace(f"text_pair[{sent}]", document)
+        names = {"text_input": "the query", "text_pair": document}
+        raise InvalidItem(renamed(message, names), indices[sent]) from None

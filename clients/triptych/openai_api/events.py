@@ -1,12 +1,13 @@
 """Several streams of pieces as one response of server-sent events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import orjson
 from fastapi import Response
+from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.types import Receive, Scope, Send
 
 from triptych.openai_api.errors import error_body, status_of
@@ -14,11 +15,10 @@ from triptych.results import Generation
 from triptych_contract.errors import TriptychError
 
 Stream = AsyncGenerator[Generation, None]
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # For nginx.
-]
+# Each piece with the number of its stream.
+Arrivals = asyncio.Queue[tuple[int, Generation | Exception]]
+_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # The second is for nginx.
+_DONE = format_sse_event(data_str="[DONE]")
 
 
 class EventStream(Response):
@@ -36,54 +36,68 @@ class EventStream(Response):
         ending: Callable[[list[Generation]], list[Any]],
     ) -> None:
         super().__init__()
-        self._streams, self._events, self._ending = streams, events, ending
+        self._streams = streams
         self._num_answers = num_samples * len(streams)
-        self._arrived: asyncio.Queue[tuple[int, Generation | Exception]] = asyncio.Queue()
+        self._events = events
+        self._ending = ending
+        self._last_pieces: list[Generation] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        readers = [asyncio.create_task(self._read(*one)) for one in enumerate(self._streams)]
-        try:
-            await self._write(send)
-        finally:
-            for reader in readers:
-                reader.cancel()
+        async with _merged(self._streams) as arrivals:
+            first_events = await self._until_all_have_begun(arrivals)
+            chunks = self._chunks(first_events, arrivals)
+            await EventSourceResponse(chunks, headers=_HEADERS)(scope, receive, send)
 
-    async def _read(self, index: int, stream: Stream) -> None:
+    async def _until_all_have_begun(self, arrivals: Arrivals) -> list[Any]:
+        events: list[Any] = []
+        begun: set[int] = set()
+        while len(begun) < len(self._streams):
+            index, piece = await arrivals.get()
+            begun.add(index)
+            events += self._events_of(index, piece)
+        return events
+
+    async def _chunks(self, events: list[Any], arrivals: Arrivals) -> AsyncIterator[bytes]:
+        """Events that have piled up leave as one chunk."""
+        try:
+            while len(self._last_pieces) < self._num_answers:
+                if events and arrivals.empty():
+                    yield _encoded(events)
+                    events = []
+                events += self._events_of(*await arrivals.get())
+            events += self._ending(self._last_pieces)
+        except TriptychError as error:
+            events.append(error_body(status_of(error), str(error)))
+        yield _encoded(events) + _DONE
+
+    def _events_of(self, index: int, piece: Generation | Exception) -> list[Any]:
+        if isinstance(piece, Exception):
+            raise piece
+        if piece.finish_reason:
+            self._last_pieces.append(piece)
+        return self._events(index, piece)
+
+
+def _encoded(events: list[Any]) -> bytes:
+    return b"".join(format_sse_event(data_str=orjson.dumps(one).decode()) for one in events)
+
+
+@asynccontextmanager
+async def _merged(streams: Sequence[Stream]) -> AsyncIterator[Arrivals]:
+    """Leaving it cancels the streams that have not ended."""
+    arrivals: Arrivals = asyncio.Queue()
+
+    async def read(index: int, stream: Stream) -> None:
         try:
             async with aclosing(stream):
                 async for piece in stream:
-                    self._arrived.put_nowait((index, piece))
+                    arrivals.put_nowait((index, piece))
         except Exception as error:
-            self._arrived.put_nowait((index, error))
+            arrivals.put_nowait((index, error))
 
-    async def _write(self, send: Send) -> None:
-        heard_from: set[int] = set()
-        last_pieces: list[Generation] = []
-        due: list[Any] = []
-        started = ended = False
-        while not ended:
-            index, piece = await self._arrived.get()
-            if isinstance(piece, Generation):
-                heard_from.add(index)
-                due += self._events(index, piece)
-                if piece.finish_reason:
-                    last_pieces.append(piece)
-                ended = len(last_pieces) == self._num_answers
-                if ended:
-                    due += self._ending(last_pieces)
-            elif started and isinstance(piece, TriptychError):
-                due.append(error_body(status_of(piece), str(piece)))
-                ended = True
-            else:
-                raise piece
-            if len(heard_from) < len(self._streams) or not (ended or self._arrived.empty()):
-                continue
-            if not started:
-                await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-                started = True
-            lines = [orjson.dumps(one) for one in due]
-            if ended:
-                lines.append(b"[DONE]")
-            due.clear()
-            body = b"".join(b"data: %b\n\n" % line for line in lines)
-            await send({"type": "http.response.body", "body": body, "more_body": not ended})
+    readers = [asyncio.create_task(read(index, stream)) for index, stream in enumerate(streams)]
+    try:
+        yield arrivals
+    finally:
+        for reader in readers:
+            reader.cancel()

@@ -3,6 +3,8 @@
 import asyncio
 
 from starlette.datastructures import Headers
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from triptych.front.access import WRONG_KEY, Access
@@ -29,20 +31,14 @@ class Guard:
             return await refusal(401, WRONG_KEY, "invalid_api_key")(scope, receive, send)
         if scope["method"] != "POST":  # No other route reads a body, and some need no key.
             return await self._app(scope, receive, send)
-        body, more, size = bytearray(), True, int(headers.get("content-length", 0))
-        while more and max(size, len(body)) <= MAX_BODY_BYTES:
-            if (received := await receive())["type"] == "http.disconnect":
-                return None
-            body += received.get("body", b"")
-            more = received.get("more_body", False)
-        if max(size, len(body)) > MAX_BODY_BYTES:
-            return await refusal(413, f"a body may have {MAX_BODY_BYTES} bytes")(
-                scope, receive, send
-            )
-
         inbox: asyncio.Queue[Message] = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": bytes(body)})
-        del body
+        try:
+            await _read_body(scope, receive, inbox)
+        except ClientDisconnect:
+            return None
+        if inbox.empty():
+            too_large = refusal(413, f"a body may have {MAX_BODY_BYTES} bytes")
+            return await too_large(scope, receive, send)
         work = asyncio.ensure_future(self._app(scope, inbox.get, send))
         hang_up = asyncio.ensure_future(receive())
         try:
@@ -52,6 +48,18 @@ class Guard:
             work.cancel()
         await asyncio.wait([work])
         return None if work.cancelled() else work.result()
+
+
+async def _read_body(scope: Scope, receive: Receive, inbox: asyncio.Queue[Message]) -> None:
+    """Puts it in `inbox`, unless it is too large. Starlette's refusal lacks OpenAI's shape."""
+
+    async def read(scope: Scope, receive: Receive, _: Send) -> None:
+        inbox.put_nowait({"type": "http.request", "body": await Request(scope, receive).body()})
+
+    async def drop_refusal(_: Message) -> None:
+        pass
+
+    await RequestBodyLimitMiddleware(read, MAX_BODY_BYTES)(scope, receive, drop_refusal)
 
 
 def _is_open(method: str, path: str) -> bool:

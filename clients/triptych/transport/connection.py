@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from triptych_contract.errors import (
-    RAN_OUT,
+    DeadlineExceeded,
     InternalError,
     InvalidRequest,
     TriptychError,
     from_wire,
 )
-from triptych_contract.identity import ANOTHER_EXPORT
 
 File: TypeAlias = "str | os.PathLike[str] | None"
 # Triton's own refusals carry no code on a stream, and none of our words.
@@ -38,10 +37,6 @@ class Unauthorized(TriptychError):
 
 class UnknownModel(InvalidRequest):
     pass
-
-
-class ExportChanged(InvalidRequest):
-    """The request named an `export_id`, and another export has the model's name now."""
 
 
 @dataclass(frozen=True)
@@ -105,12 +100,14 @@ def checked_key(key: str | None) -> str | None:
 
 
 def explain(message: str, callers_fault: bool = False) -> TriptychError:
+    """Our own errors say what they are. Triton's can be told apart only by their words."""
     if message.startswith("Request for unknown model"):
         return UnknownModel(message)
-    if ours := from_wire(message):
-        if str(ours).startswith(ANOTHER_EXPORT):
-            return ExportChanged(str(ours))
-        return TimedOut(RAN_OUT) if str(ours) == RAN_OUT else ours  # Which is not retried.
+    ours = from_wire(message)
+    if isinstance(ours, DeadlineExceeded):
+        return TimedOut(str(ours))  # Which is not retried.
+    if ours:
+        return ours
     if callers_fault or any(word in message for word in _TRITON_REFUSALS):
         return InvalidRequest(message)
     return InternalError(message)

@@ -69,23 +69,16 @@ def _as_text(name: str, value: bytes) -> str:
 
 
 class Events:
-    """Reads `/generate_stream` from chunks of any size. Triton flattens every tensor there."""
+    """Reads the events of `/generate_stream`. Triton flattens every tensor there."""
 
     def __init__(self, request: Any) -> None:
         raw = dict(
             zip((one.name for one in request.inputs), request.raw_input_contents, strict=True)
         )
         self._num_top = int.from_bytes(raw.get("top_logprobs", b""), "little")
-        self._pending = bytearray()
 
-    def add(self, chunk: bytes) -> list[Outputs]:
-        self._pending += chunk
-        if b"\n" not in chunk:
-            return []
-        *lines, self._pending = self._pending.split(b"\n")
-        return [self._read(json.loads(line[5:])) for line in lines if line.startswith(b"data:")]
-
-    def _read(self, event: dict[str, Any]) -> Outputs:
+    def read(self, data: str) -> Outputs:
+        event = json.loads(data)
         if "error" in event:
             raise explain(str(event["error"]))
         return {

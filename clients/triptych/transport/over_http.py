@@ -105,9 +105,9 @@ class Http(_Base):
         with self._explained(), self._client.stream("POST", route, **body) as response:
             if response.status_code != 200:
                 response.read()
-            for chunk in self._checked(response).iter_bytes():
+            for event in httpx2.EventSource(self._checked(response), max_event_size=None):
                 self._check_deadline(start)
-                yield from events.add(chunk)
+                yield events.read(event.data)
 
     def ready_models(self) -> list[str]:
         return [one["name"] for one in self._send("POST", _INDEX, json={"ready": True}).json()]
@@ -144,10 +144,10 @@ class AsyncHttp(_Base):
             async with self._client.stream("POST", route, **body) as response:
                 if response.status_code != 200:
                     await response.aread()
-                async for chunk in self._checked(response).aiter_bytes():
+                source = httpx2.EventSource(self._checked(response), max_event_size=None)
+                async for event in source:
                     self._check_deadline(start)
-                    for outputs in events.add(chunk):
-                        yield outputs
+                    yield events.read(event.data)
 
     async def ready_models(self) -> list[str]:
         response = await self._send("POST", _INDEX, json={"ready": True})

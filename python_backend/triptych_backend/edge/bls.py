@@ -7,8 +7,14 @@ from triptych_backend.edge.convert import make_tensors, read_tensors, salt_as_re
 from triptych_backend.edge.holding import Holder
 from triptych_backend.inputs.request import byte_size
 from triptych_contract import layout, tensors
-from triptych_contract.errors import InternalError, Overloaded, RequestError, from_wire
-from triptych_contract.identity import ANOTHER_EXPORT, EXPORT_ID
+from triptych_contract.errors import (
+    ExportChanged,
+    InternalError,
+    Overloaded,
+    RequestError,
+    from_wire,
+)
+from triptych_contract.identity import EXPORT_ID
 from triptych_contract.manifest import Manifest
 
 
@@ -55,8 +61,9 @@ class Caller:
 
 
 def _recover(message: str) -> RequestError:
-    if error := from_wire(message):
-        if str(error).startswith(ANOTHER_EXPORT):
-            return Overloaded("the model is being reloaded with another export; try again")
+    error = from_wire(message)
+    if isinstance(error, ExportChanged):
+        return Overloaded("the model is being reloaded with another export; try again")
+    if error:
         return error
     return Overloaded(message) if "Server is stopping" in message else InternalError(message)

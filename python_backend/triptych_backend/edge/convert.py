@@ -12,9 +12,15 @@ import numpy.typing as npt
 import triton_python_backend_utils as pb_utils
 
 from triptych_backend.arrays import Tensors
-from triptych_contract.errors import InternalError, InvalidRequest, RequestError, quote
+from triptych_contract.errors import (
+    ExportChanged,
+    InternalError,
+    InvalidRequest,
+    RequestError,
+    quote,
+)
 from triptych_contract.hang_ups import TICKET_PARAMETER
-from triptych_contract.identity import ANOTHER_EXPORT, EXPORT_ID
+from triptych_contract.identity import EXPORT_ID
 from triptych_contract.tensors import CACHE_SALT, NUMPY_TYPES, TensorSpec
 
 # Request parameters that belong to Triton's protocol rather than to a model.
@@ -40,9 +46,9 @@ def read_request(request: Any, known: Iterable[str], export_id: str) -> Tensors:
     except ValueError:  # Triton does not escape all that it puts in this JSON.
         raise InvalidRequest("the request has parameters that are not inputs") from None
     if (wanted := parameters.pop(EXPORT_ID, export_id)) != export_id:
-        raise InvalidRequest(
-            f"{ANOTHER_EXPORT}, {quote(wanted)}; this model is now the export {export_id}, "
-            "whose answers cannot be mixed with that one's"
+        raise ExportChanged(
+            f"{EXPORT_ID} names another export, {quote(wanted)}; this model is now the export "
+            f"{export_id}, whose answers cannot be mixed with that one's"
         )
     for key in parameters:
         if key != TICKET_PARAMETER and not _TRITONS_OWN.fullmatch(key):

@@ -18,13 +18,13 @@ class _Held(NamedTuple):
 
 
 class Holder:
-    """Responses take shared memory, so what it has no room for is held by waiting instead."""
+    """Responses take shared memory, so what does not fit is held by waiting instead."""
 
-    def __init__(self, room_bytes: int = 2 * 2**20, least_s: float = 0.05) -> None:
+    def __init__(self, capacity_bytes: int = 2 * 2**20, least_s: float = 0.05) -> None:
         self._least_s = least_s
         self._lock = threading.Lock()
         self._held: deque[_Held] = deque()
-        self._free = room_bytes
+        self._free = capacity_bytes
 
     def hold(self, responses: object, size: int) -> None:
         size += 2048  # Triton's own records of a response.

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from triptych_backend.arrays import Tensors
 from triptych_backend.context import Context, Reply
+from triptych_backend.edge.admission import Admission
 from triptych_backend.edge.bls import Caller
 from triptych_backend.edge.convert import (
     make_error,
@@ -20,7 +21,6 @@ from triptych_backend.edge.convert import (
     read_ticket,
 )
 from triptych_backend.edge.describing import asks_for_description, send_description
-from triptych_backend.edge.ledger import Ledger
 from triptych_backend.edge.metrics import MetricsPublisher
 from triptych_backend.edge.process import exit_when_the_device_is_lost, take_gpus
 from triptych_backend.edge.reply import TritonReply
@@ -127,24 +127,24 @@ class _AnswersLater(_Model):
 
     def start(self, context: Context) -> None:
         self.stage = self.build(context)
-        self.ledger = Ledger(self.stage.capacity, context.settings)
+        self.admission = Admission(self.stage.capacity, context.settings)
         self.publisher = MetricsPublisher(
             context.manifest.name + self.role,
-            lambda: self.ledger.metrics() | self.stage.metrics(),
+            lambda: self.admission.metrics() | self.stage.metrics(),
             getattr(self.stage, "timings", {}),
         )
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            reply = TritonReply(request.get_response_sender(), self.outputs, self.ledger.leave)
-            self.ledger.enter(reply, request.timeout(), read_ticket(request))
+            reply = TritonReply(request.get_response_sender(), self.outputs, self.admission.leave)
+            self.admission.enter(reply, request.timeout(), read_ticket(request))
             try:
                 # A cancellation is answered at once, and is most needed when the queue is full.
                 if queued := all(one.name() != CANCEL_TICKET.name for one in request.inputs()):
-                    self.ledger.check_count()
+                    self.admission.check_count()
                 tensors = read_request(request, self.inputs, self.export_id)
                 if queued:
-                    self.ledger.hold(reply, sum(map(byte_size, tensors.values())))
+                    self.admission.hold(reply, sum(map(byte_size, tensors.values())))
                 self.stage.submit(tensors, reply)
             except Exception as error:
                 reply.fail(as_request_error(error))
@@ -152,7 +152,7 @@ class _AnswersLater(_Model):
     def finalize(self) -> None:
         self.stage.close()
         self.caller.close()
-        self.ledger.close()
+        self.admission.close()
         self.publisher.close()
 
 

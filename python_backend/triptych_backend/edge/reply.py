@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 
 from triptych_backend.arrays import Tensors
 from triptych_backend.edge.convert import make_error, make_response
-from triptych_backend.edge.shared_memory import make_room
+from triptych_backend.edge.shared_memory import reserve
 from triptych_backend.inputs.request import byte_size
 from triptych_contract.errors import RequestError
 from triptych_contract.tensors import TensorSpec
@@ -41,7 +41,7 @@ class TritonReply:
 
     def send(self, outputs: Tensors, final: bool = True) -> None:
         response = make_response(outputs, self._outputs)
-        make_room(sum(map(byte_size, outputs.values())))
+        reserve(sum(map(byte_size, outputs.values())))
         if final:
             self._end(response, "ok")
             return

@@ -1,6 +1,6 @@
 """Making sure that a response will fit in /dev/shm before it is sent.
 
-Triton counts a final response as sent even when there was no room for it. No error can follow, and
+Triton counts a final response as sent even when there was no space for it. No error can follow, and
 the caller would wait for ever.
 """
 
@@ -17,7 +17,7 @@ _SMALL_BYTES = 4096
 _MARGIN_BYTES = 256 * 2**20
 
 
-def make_room(size: int) -> None:
+def reserve(size: int) -> None:
     if size <= _SMALL_BYTES or shutil.disk_usage("/dev/shm").free > size + _MARGIN_BYTES:
         return
     # Triton does not say how much of this stage's pool is free. But a request to no model takes its

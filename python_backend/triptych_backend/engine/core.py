@@ -14,14 +14,14 @@ from triptych_backend.engine.batch_builder import BatchBuilder
 from triptych_backend.engine.block_manager import BlockManager
 from triptych_backend.engine.chunks import Chunk, plan_chunks
 from triptych_backend.engine.drafts import least_chance
-from triptych_backend.engine.job import Job, NotFinite
+from triptych_backend.engine.job import Job
 from triptych_backend.engine.scheduler import Scheduler
 from triptych_backend.engine.slot_block_manager import SlotBlockManager
 from triptych_backend.runtime.batch import PENDING
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.runtime.protocol import ModelRunner
 from triptych_backend.runtime.sampling import SamplingBatch, StepOutput
-from triptych_contract.errors import Cancelled, InternalError, RequestError
+from triptych_contract.errors import Cancelled, InternalError, NotFinite, RequestError
 from triptych_contract.settings import Settings
 
 _log = logging.getLogger(__name__)

@@ -9,13 +9,14 @@ from triptych_backend.arrays import Floats
 from triptych_backend.engine.chunks import Chunk
 from triptych_backend.engine.continuation import Continuation, GenerationOptions, Piece
 from triptych_backend.engine.drafts import PromptLookup, Proposer
-from triptych_backend.engine.job import Job, Listener, NotFinite
+from triptych_backend.engine.job import Job, Listener
 from triptych_backend.engine.prompt import Prompt
 from triptych_backend.engine.sampling import TokenScore, score
 from triptych_backend.engine.scheduler import Scheduler
 from triptych_backend.engine.sequence import Sequence
 from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.runtime.sampling import NOT_FINITE, REJECTED, SamplingBatch, StepOutput
+from triptych_contract.errors import NotFinite
 
 Rows = collections.abc.Sequence[Floats] | Floats
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from triptych_backend.arrays import Floats
 from triptych_backend.engine.chunks import Chunk
-from triptych_backend.engine.job import Job, Listener, NotFinite
+from triptych_backend.engine.job import Job, Listener
 from triptych_backend.engine.prompt import Prompt
 from triptych_backend.engine.scheduler import Scheduler
 from triptych_backend.engine.sequence import Sequence
 from triptych_backend.runtime.sampling import StepOutput
+from triptych_contract.errors import NotFinite
 
 
 class HiddenStateJob(Job):

@@ -10,7 +10,7 @@ from triptych_backend.engine.chunks import Chunk
 from triptych_backend.engine.scheduler import Scheduler
 from triptych_backend.engine.sequence import Request, Sequence
 from triptych_backend.runtime.sampling import SamplingBatch, StepOutput
-from triptych_contract.errors import InternalError, RequestError
+from triptych_contract.errors import RequestError
 
 Result = TypeVar("Result", contravariant=True)
 
@@ -25,11 +25,6 @@ class Caller(Protocol):
 
 class Listener(Caller, Protocol[Result]):
     def put(self, result: Result) -> None: ...
-
-
-class NotFinite(InternalError):
-    def __init__(self) -> None:
-        super().__init__("the language model gave NaN or infinity")
 
 
 def image_digest(embeds: Floats) -> bytes:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 from triptych_backend.engine.core import Engine
-from triptych_backend.engine.job import Job, NotFinite
-from triptych_contract.errors import RequestError
+from triptych_backend.engine.job import Job
+from triptych_contract.errors import NotFinite, RequestError
 
 Result = TypeVar("Result")
 

@@ -18,7 +18,7 @@ from triptych_backend.inputs.prompts import Prompts, read_truncate
 from triptych_backend.inputs.request import Inputs
 from triptych_backend.pooling.methods import Pooling
 from triptych_backend.workers import stop_if_cancelled
-from triptych_contract.errors import InternalError, InvalidRequest
+from triptych_contract.errors import InvalidItem, InvalidRequest, NotFinite
 
 _POLL_S = 0.05
 
@@ -66,7 +66,7 @@ def encode_outputs(
     spans: Sequence[tuple[int, int]] = (),
 ) -> Tensors:
     if not np.isfinite(output).all():
-        raise InternalError("the model gave NaN or infinity")
+        raise NotFinite
     return {
         "output": output,
         "row_counts": np.array(counts, np.int32),
@@ -134,7 +134,7 @@ class EncodeReader:
 
     def check_output_size(self, num_rows: int, width: int) -> None:
         if 4 * num_rows * width > self._max_output_bytes:
-            raise InvalidRequest(
+            raise InvalidItem(
                 f"the output would pass max_output_bytes ({self._max_output_bytes}); "
                 "send fewer items at a time"
             )
@@ -166,15 +166,16 @@ class EncodeReader:
         if own and own < most and not length_given:
             most, limit = own, f"the checkpoint's maximum length of {own}"
         next_poll = time.monotonic() + _POLL_S
-        for item in items:
+        for index, item in enumerate(items):
             if time.monotonic() > next_poll:  # Tokenising can take minutes, or microseconds.
                 stop_if_cancelled(reply)
                 next_poll = time.monotonic() + _POLL_S
             if cut:
                 item = item.cut(item.num_rows - most, cut)
             if item.num_rows > most:
-                raise InvalidRequest(
+                raise InvalidItem(
                     f"{item.name} makes {item.num_rows} tokens, more than {limit}; "
-                    "shorten it, or set truncate to -1"
+                    "shorten it, or set truncate to -1",
+                    index,
                 )
             yield item

@@ -12,7 +12,7 @@ from triptych_backend.inputs.prompts import Prompts, read_truncate
 from triptych_backend.inputs.request import Inputs
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.runtime.sampling import bitmask_of
-from triptych_contract.errors import InvalidRequest
+from triptych_contract.errors import InvalidItem, InvalidRequest
 from triptych_contract.manifest import LanguageSpec
 from triptych_contract.tensors import CACHE_SALT, MAX_SAMPLES
 
@@ -55,7 +55,7 @@ def read_generation(
     if fit:
         item = item.cut(item.num_rows + max_tokens - prompts.max_rows, "left")
     if (excess := item.num_rows + max_tokens - prompts.max_rows) > 0:
-        raise InvalidRequest(
+        raise InvalidItem(
             f"the prompt ({item.num_rows} tokens) plus max_tokens ({max_tokens}) exceeds "
             f"{prompts.limit_text} by {excess}; shorten one of them"
             + ("" if "truncate" in inputs else ", or set truncate to -1")
@@ -63,7 +63,7 @@ def read_generation(
     if prompt_logprobs:
         _check_prompt_scores(inputs, num_samples * item.num_rows * (1 + top_logprobs), num_samples)
     if min_tokens > max_tokens:
-        raise InvalidRequest(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens})")
+        raise InvalidItem(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens})")
     return item, GenerationOptions(
         vocab_size=language.vocab_size,
         num_samples=num_samples,
@@ -104,7 +104,7 @@ def _num_beams(
     num_own = num_prompt + max_tokens - num_shared
     if num_shared + count * num_own > prompts.cache_tokens:
         shared = f", less the {num_shared} that they share" if num_shared else ""
-        raise InvalidRequest(
+        raise InvalidItem(
             f"num_beams ({count}) times the prompt plus max_tokens ({num_prompt + max_tokens}"
             f"{shared}) exceeds cache_tokens of {prompts.cache_tokens}; lower one of them"
         )

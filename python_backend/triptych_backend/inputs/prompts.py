@@ -22,7 +22,7 @@ from triptych_backend.inputs.pairs import PairFormat
 from triptych_backend.inputs.request import Inputs, item_name
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.runtime.protocol import RunnerInfo
-from triptych_contract.errors import InvalidRequest, quote
+from triptych_contract.errors import InvalidRequest, about_item, quote
 from triptych_contract.settings import LEAST_CACHE_TOKENS
 
 TEXT_INPUTS = ("text_input", "input_ids")
@@ -82,10 +82,11 @@ class Prompts:
         if given == "image_embeds":
             rows = inputs.floats(given, (-1, self._manifest.language.width))
             return [Picture(len(rows), rows=rows)]
-        for index, file in enumerate(files := inputs.items("image", "max_items")):
-            check_size(
-                file, inputs.settings.limits.max_image_bytes, item_name("image", index, len(files))
-            )
+        files = inputs.items("image", "max_items")
+        for index, file in enumerate(files):
+            name = item_name("image", index, len(files))
+            with about_item(index):
+                check_size(file, inputs.settings.limits.max_image_bytes, name)
         return [Picture(vision.rows_per_image, file) for file in files]
 
     def items(
@@ -120,35 +121,47 @@ class Prompts:
         may_cut = "truncate" in inputs
         for index in range(count):
             name = item_name(inputs.text_name or given or "image", index, count)
-            text, picture = texts[index] if texts else "", pictures[index] if pictures else None
-            if not may_cut:
-                self._refuse_hopeless(name, text)
-            if id_lists:
-                yield self._finish(
-                    self._from_ids(inputs, name, id_lists[index], picture), picture, keep, side
-                )
-            elif not seconds:
-                yield self._finish(self._tokenize(name, prefix, text), picture, keep, side)
-            else:
-                first = self._tokenize(name, prefix, text, add_special_tokens=False)
-                for at in range(len(seconds)) if count == 1 else [index]:
-                    second_name = item_name("text_pair", at, len(seconds))
+            picture = pictures[index] if pictures else None
+            with about_item(index):
+                if id_lists:
+                    item = self._from_ids(inputs, name, id_lists[index], picture)
+                else:
+                    text = texts[index] if texts else ""
                     if not may_cut:
-                        self._refuse_hopeless(second_name, seconds[at])
-                    second = self._tokenize(second_name, "", seconds[at], add_special_tokens=False)
-                    kept = first
-                    if may_cut:
-                        # A long query is not copied whole for each document. It stays the longer.
-                        enough = 1 + max(self.max_rows, keep or 0, len(second.ids))
-                        kept = first.cut(len(first.ids) - enough, side)
-                    yield self._finish(self._pairs.join(kept, second), picture, keep, side)
+                        self._refuse_hopeless(name, text)
+                    item = self._tokenize(name, prefix, text, add_special_tokens=not seconds)
+                if not seconds:
+                    item = self._finish(item, picture, keep, side)
+            if not seconds:
+                yield item
+                continue
+            for at in range(len(seconds)) if count == 1 else [index]:
+                with about_item(at):
+                    second_name = item_name("text_pair", at, len(seconds))
+                    pair = self._pair(item, second_name, seconds[at], may_cut, keep, side)
+                    pair = self._finish(pair, picture, keep, side)
+                yield pair
+
+    def _pair(
+        self, first: Item, name: str, text: str, may_cut: bool, keep: int | None, side: str
+    ) -> Item:
+        if not may_cut:
+            self._refuse_hopeless(name, text)
+        second = self._tokenize(name, "", text, add_special_tokens=False)
+        if may_cut:
+            # A long query is not copied whole for each document. It stays the longer of the two.
+            enough = 1 + max(self.max_rows, keep or 0, len(second.ids))
+            first = first.cut(len(first.ids) - enough, side)
+        return self._pairs.join(first, second)
 
     def texts(
         self, name: str, texts: Sequence[str], keep: int | None, side: str, prefix: str
     ) -> Iterator[Item]:
         for index, text in enumerate(texts):
-            item = self._tokenize(item_name(name, index, len(texts)), prefix, text)
-            yield self._finish(item, None, keep, side)
+            with about_item(index):
+                item = self._tokenize(item_name(name, index, len(texts)), prefix, text)
+                item = self._finish(item, None, keep, side)
+            yield item
 
     def prompt(
         self, ids: list[int], rows: Floats | None, generates: bool = True

@@ -12,12 +12,13 @@ import numpy as np
 import numpy.typing as npt
 
 from triptych_backend.arrays import Floats, Tensors, strings
-from triptych_contract.errors import InvalidRequest, quote
+from triptych_contract.errors import InvalidItem, InvalidRequest, quote
 from triptych_contract.settings import Settings
 
 _INT32_MAX = 2**31 - 1
 # Far above any real pixel or embedding, and far below where a layer norm's squares overflow.
 _MAX_MAGNITUDE = 1e6
+_ITEM_TEXTS = ("text_input", "text_pair", "messages")
 
 
 def item_name(name: str, index: int, count: int) -> str:
@@ -38,7 +39,7 @@ class Inputs:
         self.num_bytes = size = sum(map(byte_size, tensors.values()))
         most = settings.limits.max_request_bytes
         if size > most:
-            raise InvalidRequest(f"the request has {size} bytes; max_request_bytes is {most}")
+            raise InvalidItem(f"the request has {size} bytes; max_request_bytes is {most}")
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
@@ -99,13 +100,22 @@ class Inputs:
         values, texts = self.items(name, limit), []
         for index, value in enumerate(values):
             label = item_name(name, index, len(values))
-            if len(value) > (most := self.settings.limits.max_text_bytes):
-                raise InvalidRequest(f"{label} has {len(value)} bytes; max_text_bytes is {most}")
             try:
-                texts.append(value.decode())
-            except UnicodeDecodeError as error:
-                raise InvalidRequest(f"{label} is not UTF-8 (at byte {error.start})") from None
+                texts.append(self._decoded(label, value))
+            except InvalidRequest as error:
+                if name in _ITEM_TEXTS:
+                    raise InvalidItem(str(error), index) from None
+                raise
         return texts
+
+    def _decoded(self, label: str, value: bytes) -> str:
+        most = self.settings.limits.max_text_bytes
+        if len(value) > most:
+            raise InvalidRequest(f"{label} has {len(value)} bytes; max_text_bytes is {most}")
+        try:
+            return value.decode()
+        except UnicodeDecodeError as error:
+            raise InvalidRequest(f"{label} is not UTF-8 (at byte {error.start})") from None
 
     def floats(self, name: str, shape: Sequence[int]) -> Floats:
         """-1 in `shape` is any size but zero."""

@@ -9,7 +9,7 @@ from triptych_backend.engine.continuation import Piece
 _MOST_WAITING = 10_000
 
 
-class Tally:
+class AnswerCounters:
     """Written by the sender's thread alone."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from triptych_backend.inputs.items import Item, Picture, pieces
 from triptych_backend.inputs.pages import from_page
 from triptych_backend.inputs.prompts import preprocess_inputs
 from triptych_backend.inputs.request import Inputs, byte_size
-from triptych_backend.stages.cancellation import CancellationRelay
+from triptych_backend.stages.cancellation import CancellationPoller, ticket_for
 from triptych_backend.stages.pooling import write_options
 from triptych_backend.workers import Workers, stop_if_cancelled
 from triptych_contract import layout, tensors
@@ -37,7 +37,8 @@ class EncodeStage:
         self._tiling = context.manifest.tiling
         self._reader = EncodeReader(context)
         self._workers = {kind: Workers(count) for kind, count in _WORKERS.items()}
-        self._relay = CancellationRelay(context)
+        # The workers are blocked in their calls, so they cannot ask for themselves.
+        self._poller = CancellationPoller(sum(_WORKERS.values()))
 
     def submit(self, request: Tensors, reply: Reply) -> None:
         inputs = Inputs(request, self._context.settings)
@@ -55,7 +56,7 @@ class EncodeStage:
     def close(self) -> None:
         for workers in self._workers.values():
             workers.close()
-        self._relay.close()
+        self._poller.close()
 
     def _answer(self, inputs: Inputs, reply: Reply) -> Tensors:
         if (task := read_task(inputs, self._context.manifest)) == "image_embeds":
@@ -64,7 +65,7 @@ class EncodeStage:
         if self._tiling and "image" in inputs:
             request = self._reader.read(inputs, task, reply, list(self._measured(inputs, reply)))
         finish = request.options.finish
-        with self._relay.watching(reply) as ticket:
+        with ticket_for(reply, self._poller, self._context) as ticket:
             for side in request.sides:
                 options: Tensors = {
                     "encode_pooling": strings([write_options(side.pooling, finish)]),

@@ -14,7 +14,7 @@ from triptych_backend.outputs.sender import Outbox, Sender
 from triptych_backend.pooling.heads import Heads
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.workers import Workers
-from triptych_contract.errors import InvalidRequest
+from triptych_contract.errors import InvalidItem
 
 # Requests up to this size are read at once, in less time than handing them to a thread takes.
 _SMALL_BYTES = 1024
@@ -84,7 +84,7 @@ class EncoderStage:
         items = [(item, side.pooling) for side in request.sides for item in side.items]
         for item, _ in items if self._counted_id is not None else ():
             if self._counted_id not in item.ids:
-                raise InvalidRequest(
+                raise InvalidItem(
                     f"{item.name} lacks the end token, {self._counted_id}, that the model needs"
                 )
 

@@ -1,12 +1,12 @@
 """Remembering what a graph made of an image, by the image's content."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from cachetools import LRUCache
 
 from triptych_backend.arrays import Floats
 
@@ -23,9 +23,9 @@ class ImageCache:
 
     def __init__(self, graph: OnItems, max_bytes: int) -> None:
         self._graph = graph
-        self._max_bytes = max_bytes
-        self._rows: OrderedDict[bytes, Floats] = OrderedDict()
-        self._hits = self._misses = self._num_bytes = 0
+        self._rows: LRUCache[bytes, Floats] = LRUCache(max_bytes, lambda rows: rows.nbytes)
+        self._hits = 0
+        self._misses = 0
 
     def __call__(self, batch: Sequence[npt.NDArray[Any]], salts: Sequence[bytes]) -> list[Floats]:
         keys = [
@@ -38,22 +38,14 @@ class ImageCache:
             found |= {key: rows.copy() for key, rows in zip(new, made, strict=True)}
         self._misses += len(new)
         self._hits += len(keys) - len(new)
-        for key in keys:
-            self._remember(key, found[key])
+        for key in new:
+            if found[key].nbytes <= self._rows.maxsize and np.isfinite(found[key]).all():
+                self._rows[key] = found[key]
         return [found[key] for key in keys]
 
     def metrics(self) -> dict[str, int]:
         return {
             "image_cache_hits_total": self._hits,
             "image_cache_misses_total": self._misses,
-            "image_cache_bytes": self._num_bytes,
+            "image_cache_bytes": int(self._rows.currsize),
         }
-
-    def _remember(self, key: bytes, rows: Floats) -> None:
-        if key in self._rows:
-            self._rows.move_to_end(key)
-        elif rows.nbytes <= self._max_bytes and np.isfinite(rows).all():
-            while self._num_bytes + rows.nbytes > self._max_bytes:
-                self._num_bytes -= self._rows.popitem(last=False)[1].nbytes
-            self._rows[key] = rows
-            self._num_bytes += rows.nbytes

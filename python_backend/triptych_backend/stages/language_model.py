@@ -22,15 +22,14 @@ from triptych_backend.inputs.generate_request import read_cache_salt, read_gener
 from triptych_backend.inputs.items import Picture
 from triptych_backend.inputs.prompts import Prompts, preprocess_inputs
 from triptych_backend.inputs.request import Inputs
-from triptych_backend.outputs.counters import Tally
+from triptych_backend.outputs.counters import AnswerCounters
 from triptych_backend.outputs.responses import HiddenStateOutbox, TextOutbox
 from triptych_backend.outputs.sender import Sender
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.protocol import ModelRunner
-from triptych_backend.stages.cancellation import CancelledTickets
+from triptych_backend.stages.cancellation import CancellationPoller, CancelledTickets, PolledReply
 from triptych_backend.stages.pooling import read_options
-from triptych_backend.stages.watched import Watcher
 from triptych_backend.workers import Workers
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest
@@ -63,19 +62,19 @@ class LanguageModelStage:
         self._engine = Engine(runner, context.settings)
         self._engine_thread = EngineThread(self._engine)
         self._sender = Sender()
-        self._tally = Tally()
-        self.timings = self._tally.timings
+        self._counters = AnswerCounters()
+        self.timings = self._counters.timings
         self._cancelled = CancelledTickets()
         self._readers = Workers(2)
         self._image_workers = Workers(2 * layout.MAX_BATCH_IMAGES)
         self.capacity = context.settings.batching.max_batch_sequences
         on_device = context.manifest.runtime_spec.uses_gpu
-        self._watcher = Watcher(self.capacity) if on_device else None
+        self._poller = CancellationPoller(self.capacity) if on_device else None
 
     def submit(self, request: Tensors, reply: Reply) -> None:
         inputs = Inputs(request, self._context.settings)
-        if self._watcher:
-            reply = self._watcher.watch(reply)
+        if self._poller:
+            reply = PolledReply(reply, self._poller)
         if (cancel := tensors.CANCEL_TICKET.name) in inputs:
             inputs.refuse(request.keys() - {cancel}, f"{cancel} takes nothing else")
             self._cancelled.add(request[cancel].item())
@@ -102,7 +101,7 @@ class LanguageModelStage:
             "preemptions_total": scheduler.num_preemptions,
             **({"rank_weight_bytes": weight_bytes} if weight_bytes else {}),
             "stepped_sequences_total": counters.sequences,
-            **self._tally.counts,
+            **self._counters.counts,
             "running_sequences": len(scheduler.running),
             "waiting_sequences": sum(len(job.waiting) for job in scheduler.queue.copy()),
             "cache_blocks_used": blocks.num_used,
@@ -116,8 +115,8 @@ class LanguageModelStage:
         self._image_workers.close()
         self._engine_thread.close()
         self._sender.close()
-        if self._watcher:
-            self._watcher.close()
+        if self._poller:
+            self._poller.close()
 
     def _warm_up(self, runner: ModelRunner) -> None:
         """Before Triton says ready. On an engine of its own, so that the metrics start at zero."""
@@ -150,7 +149,9 @@ class LanguageModelStage:
         texts = None
         if options.prompt_logprobs and "text_input" in inputs:
             texts = item.token_texts(*inputs.texts("text_input", "max_items"))
-        note = partial(self._tally.add, num_prompt=prompt.num_input_tokens, arrived_at=arrived_at)
+        note = partial(
+            self._counters.add, num_prompt=prompt.num_input_tokens, arrived_at=arrived_at
+        )
         outbox = TextOutbox(reply, self._sender, prompt, texts, options, self._vocabulary, note)
         job = BeamJob if options.num_beams > 1 and options.max_tokens else GenerationJob
         self._engine_thread.submit(job(prompt, image_embeds, options, self._vocabulary, outbox))

@@ -10,7 +10,7 @@ from triptych_backend.context import Context, Reply
 from triptych_backend.inputs import images, pages
 from triptych_backend.inputs.request import Inputs
 from triptych_backend.workers import Workers
-from triptych_contract.errors import InvalidRequest
+from triptych_contract.errors import InvalidRequest, about_item
 from triptych_contract.layout import MAX_BATCH_IMAGES, PAGE
 
 # More than one, so that a huge picture does not hold up the rest; few, as each can take a gigabyte.
@@ -59,5 +59,7 @@ class PreprocessStage:
         first = inputs.integer("first_item", 0, least=0)
         for index, data in enumerate(inputs.tensors["image_files"], first):
             name = f"image[{index}]" if "first_item" in inputs else "image"
-            file = images.file_bytes(data, self._settings.limits.max_image_bytes, name)
-            yield images.decode(file, self._settings.limits.max_image_pixels, name)
+            with about_item(index):
+                file = images.file_bytes(data, self._settings.limits.max_image_bytes, name)
+                image = images.decode(file, self._settings.limits.max_image_pixels, name)
+            yield image

@@ -11,7 +11,7 @@ from triptych_backend.runtime.loading import Loader
 from triptych_backend.stages.image_cache import ImageCache, OnItems
 from triptych_backend.stages.page_encoder import PageEncoder
 from triptych_contract import layout
-from triptych_contract.errors import InternalError, RequestError
+from triptych_contract.errors import NotFinite, RequestError
 from triptych_contract.tensors import CACHE_SALT
 
 
@@ -43,7 +43,7 @@ class GraphStage:
         return [
             {self._output.name: part}
             if np.isfinite(part).all()
-            else InternalError(f"{self._output.name} came out as NaN or infinity")
+            else NotFinite(f"{self._output.name} came out as NaN or infinity")
             for part in (np.stack([*islice(rows, len(batch))]) for batch in batches)
         ]
 

@@ -13,7 +13,7 @@ def test_responses_outlive_the_receiving_thread_within_bounded_memory(monkeypatc
     clock, draw, alive, ages = SimpleNamespace(now=0.0), random.Random(0), {}, []
     clock.monotonic, clock.sleep = lambda: clock.now, lambda s: setattr(clock, "now", clock.now + s)
     monkeypatch.setattr(holding, "time", clock)
-    holder, waits = holding.Holder(room_bytes=100_000, least_s=1), 0
+    holder, waits = holding.Holder(capacity_bytes=100_000, least_s=1), 0
 
     def freed(index, since):
         ages.append(clock.now - since)

@@ -6,12 +6,12 @@ from unittest.mock import Mock, patch
 
 import pytest
 
-from triptych_contract.errors import RAN_OUT, InternalError, Overloaded
+from triptych_contract.errors import DeadlineExceeded, InternalError
 
 ENDINGS = {
     "answer": lambda reply: reply.send({}),
     "error": lambda reply: reply.fail(InternalError("no")),
-    "timeout": lambda reply: reply.end_early(Overloaded(RAN_OUT), "timeout"),
+    "timeout": lambda reply: reply.end_early(DeadlineExceeded(), "timeout"),
 }
 
 

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from support import tiny
 from support.stepping import Bench
-from triptych_backend.engine.job import NotFinite
 from triptych_backend.runtime.protocol import DeviceLost
-from triptych_contract.errors import Cancelled, InternalError
+from triptych_contract.errors import Cancelled, InternalError, NotFinite
 
 
 @pytest.mark.parametrize("steps_before", [3, 4])

@@ -11,9 +11,9 @@ from support.graph_capture import CapturingDevice, NotCapturable
 from support.oracle import Oracle, error
 from support.pretend_gpu import pretend_gpu
 from support.stepping import Bench, loader
-from triptych_backend.engine.job import NotFinite
 from triptych_backend.engine.sampling import Sampling
 from triptych_contract import layout
+from triptych_contract.errors import NotFinite
 from triptych_contract.manifest import LanguageSpec
 from triptych_contract.settings import Settings
 from triptych_contract.step_shapes import StepShapes

@@ -13,7 +13,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from triptych import Generation, InvalidRequest, Ranked, TriptychError, Unreachable
-from triptych.cli import app, calling, ranking, reading
+from triptych.cli import app, classify, embed, generate, ocr, rerank, score
 
 
 class FakeClient:
@@ -52,7 +52,7 @@ class FakeClient:
 @pytest.fixture(autouse=True)
 def client(monkeypatch, tmp_path):
     fake = FakeClient()
-    for module in (calling, ranking, reading):
+    for module in (classify, embed, generate, ocr, rerank, score):
         monkeypatch.setattr(module, "Client", lambda url, **_: nullcontext(fake))
     monkeypatch.chdir(tmp_path)
     for name in ("a.jpg", "b.jpg"):
@@ -137,7 +137,7 @@ def test_redirected_standard_input_is_never_the_output(monkeypatch, tmp_path):
     with path.open() as redirected:
         monkeypatch.setattr(sys, "stdin", redirected)
         with pytest.raises(TriptychError, match="--out would overwrite"):
-            calling.embed("m", out=path, kind="jsonl")
+            embed.embed("m", out=path, kind="jsonl")
     assert path.read_text() == '"one"\n'
 
 

@@ -6,7 +6,7 @@ import threading
 import time
 
 from triptych_backend.edge.reply import TritonReply
-from triptych_contract.errors import RAN_OUT, Cancelled, Overloaded, RequestError
+from triptych_contract.errors import Cancelled, DeadlineExceeded, Overloaded, RequestError
 from triptych_contract.hang_ups import HANG_UPS_VARIABLE
 from triptych_contract.settings import Settings
 
@@ -15,7 +15,7 @@ _TICK_S = 0.02
 _OUTCOMES = ("ok", "invalid", "overloaded", "timeout", "cancelled", "internal")
 
 
-class Ledger:
+class Admission:
     """Triton's own queue limit and timeouts end where `execute` returns, so we keep ours."""
 
     def __init__(self, capacity: int, settings: Settings) -> None:
@@ -75,7 +75,7 @@ class Ledger:
     def _loop(self) -> None:
         while not self._stop.wait(_TICK_S):
             for reply in self._take_overdue():
-                _end_early(reply, Overloaded(RAN_OUT), "timeout")
+                _end_early(reply, DeadlineExceeded(), "timeout")
             for reply in self._take_abandoned():
                 _end_early(reply, Cancelled("the caller hung up"), "cancelled")
 
