@@ -54,22 +54,13 @@ for command in (
     reload.reload,
     api.api,
     demo.demo,
+    bench.bench,
     perf.perf,
 ):
     app.command()(command)
-# Its arguments, `--help` among them, go to the benchmarks as they are.
-app.command(
-    add_help_option=False,
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)(bench.bench)
 
 
 def main() -> None:
-    run(app, "triptych")
-
-
-def run(program: typer.Typer, name: str) -> None:
-    """A user's mistake becomes one message, with no traceback."""
     # These unwind the stack, so that servers stop and unfinished exports are removed. A shell
     # starts background jobs with SIGINT ignored, so that one needs setting too.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -78,7 +69,7 @@ def run(program: typer.Typer, name: str) -> None:
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
-        program(prog_name=name)
+        app(prog_name="triptych")
     except (TriptychError, OSError) as error:
         print(f"error: {for_the_command_line(error)}", file=sys.stderr)
         sys.exit(1)

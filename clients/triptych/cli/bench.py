@@ -1,21 +1,44 @@
 """`triptych bench`: the benchmarks, which are in a checkout and not in the wheel."""
 
-import os
-import sys
 from pathlib import Path
+from typing import Annotated
 
-from typer import Context
+from typer import Option
 
-import triptych
-from triptych_contract.errors import TriptychError
+from triptych_contract.errors import TriptychError, quote
+
+_SUITE = Path(__file__).parents[2] / "benchmarks" / "suite.py"
+_PARTS = ("generation", "starter", "pooling", "replicas")
+_AT_FULL_SIZE = ("captions", "pages")
 
 
-def bench(context: Context) -> None:
-    """Time the server beside its peers. Works from a checkout."""
-    beside_the_package = Path(triptych.__file__).parents[1] / "benchmarks"
-    if not (beside_the_package / "gpu_report.py").is_file():
+def bench(
+    rounds: Annotated[int, Option(min=1, max=50, help="Each figure is their median.")] = 3,
+    out: Annotated[
+        Path | None, Option(help="Write the figures here as JSON, and a plot beside it.")
+    ] = None,
+    texts: Annotated[
+        Path | None, Option(help="For the encoders: a CSV with a text column.")
+    ] = None,
+    only: Annotated[
+        str | None, Option(help=f"{', '.join(_PARTS)}; or at full size, captions or pages.")
+    ] = None,
+    without: Annotated[
+        list[str] | None, Option(metavar="WORD", help="Leave out generators so named. Repeatable.")
+    ] = None,
+    proxy_config: Annotated[Path, Option(help="For the replicas.")] = Path("deploy/proxy"),
+) -> None:
+    """Time the server beside its peers: on the GPU if there is one, else on the CPU.
+
+    Example: triptych bench --rounds 5 --texts banking77_test.csv --out bench.json
+    """
+    if only not in (None, *_PARTS, *_AT_FULL_SIZE):
+        raise TriptychError(f"--only takes {', '.join(_PARTS + _AT_FULL_SIZE)}, not {quote(only)}")
+    if not _SUITE.is_file():
         raise TriptychError(
             "the benchmarks are not in an installed package; run `make bench` in a checkout, or "
             "`triptych perf` to load-test an export"
         )
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "benchmarks", *context.args])
+    from benchmarks.suite import run_suite
+
+    run_suite(only, rounds, out, texts, without or [], proxy_config)
