@@ -99,6 +99,7 @@ def run_benchmark(rounds: int, without: Collection[str] = ()) -> dict[str, Any]:
             if system.likeliest:
                 places = system.likeliest(judged, _JUDGED_CHOICES)
                 facts[name]["kl"] = figures.divergence(exact.numpy(), places)
+    assert manifest.generates
     floor = Floor(manifest.language)
     return {
         "processor": processor[1] if processor else "unknown",

@@ -4,12 +4,16 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.identity import compute_export_id
 from triptych_contract.manifest import (
+    EncoderManifest,
+    GeneratorManifest,
     Manifest,
+    MatchingManifest,
     Measurement,
     check_name,
     default_name,
@@ -187,25 +191,8 @@ class _Job:
     def export_for(self, target: targets.Target) -> Manifest:
         say(f"Exporting {self._name} with {target}")
         source = self._source
-        manifest = Manifest(
-            self._name,
-            self._origin,
-            source.language_spec(),
-            source.vision_spec(),
-            runtime=target.runtime,
-            pooling=self._pooler.pooling,
-            build=target.build,
-            encoder=source.encoder.spec if isinstance(source, EncoderSource) else None,
-            pooler=self._pooler.spec,
-            matching=source.matching_spec() if isinstance(source, MatchingSource) else None,
-            exporter_revision=exporter_revision(),
-        )
-        if isinstance(source, Source):
-            manifest = replace(
-                manifest,
-                language_runtime=target.language_runtime(manifest.language),
-                sampling_defaults=read_sampling_defaults(source.checkpoint),
-            )
+        manifest = self._manifest_for(target)
+        if isinstance(source, Source) and manifest.generates:
             source.language_model.check_runtime(layout.runtime_of(manifest, "language_model"))
             if not self._options.settings.get("context_tokens"):
                 source = source.within(targets.usual_context(manifest))
@@ -213,10 +200,10 @@ class _Job:
         manifest = targets.with_settings(manifest, self._options.settings)
         settings = settings_for(manifest)
         check_ranks(manifest, settings)
-        if settings.parallel.ranks > 1:
+        if manifest.generates and settings.parallel.ranks > 1:
             spec = manifest.language
             check_sizes(
-                spec.heads,
+                spec.num_kv_heads,
                 spec.layers,
                 settings.parallel.tensor_parallel,
                 settings.parallel.pipeline_parallel,
@@ -255,6 +242,37 @@ class _Job:
             manifest = replace(manifest, export_id=compute_export_id(folder, manifest))
             write_manifest(manifest, folder)
         return manifest
+
+    def _manifest_for(self, target: targets.Target) -> Manifest:
+        """Before any graph is written or judged."""
+        source = self._source
+        shared: dict[str, Any] = {
+            "name": self._name,
+            "source": self._origin,
+            "runtime": target.runtime,
+            "build": target.build,
+            "pooling": self._pooler.pooling,
+            "pooler": self._pooler.spec,
+            "exporter_revision": exporter_revision(),
+        }
+        if isinstance(source, EncoderSource):
+            return EncoderManifest(
+                **shared, language=source.language_spec(), encoder=source.encoder.spec
+            )
+        if isinstance(source, MatchingSource):
+            return MatchingManifest(
+                **shared,
+                language=source.language_spec(),
+                vision=source.vision_spec(),
+                matching=source.matching_spec(),
+            )
+        return GeneratorManifest(
+            **shared,
+            language=source.language_spec(),
+            vision=source.vision_spec(),
+            language_runtime=target.language_runtime(source.language_spec()),
+            sampling_defaults=read_sampling_defaults(source.checkpoint),
+        )
 
     def _check_prompts(self, folder: Path, manifest: Manifest) -> Manifest:
         if self._options.skip_verify:

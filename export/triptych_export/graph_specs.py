@@ -39,7 +39,7 @@ def language_graphs(model: LanguageModel, runtime: RuntimeSpec) -> list[GraphSpe
         "distances": (np.int32, (1, "columns", "columns")),
         "mask": (np.float32, _mask("columns", "columns")),
     }
-    made = [(*_GRID, spec.width), (*_GRID, 2 * spec.layers * spec.heads * spec.head_size)]
+    made = [(*_GRID, spec.width), (*_GRID, 2 * spec.layers * spec.num_kv_heads * spec.head_size)]
     return [
         GraphSpec("language_model", model.network, inputs, outputs),
         _on_a_grid("source_encoder", model.encoder, read, *made),

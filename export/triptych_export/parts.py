@@ -81,7 +81,7 @@ class LanguagePart(OwnNetworks):
         self._vision = vision
         self._source = source
         self._network = source.language_model.network
-        self._spec = manifest.language
+        self._spec = source.language_spec()
         self._runtime = layout.runtime_of(manifest, "language_model")
         folder = layout.version_folder(repository, manifest.name, layout.LANGUAGE_MODEL)
         language = source.language_model

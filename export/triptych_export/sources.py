@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from triptych_contract.errors import TriptychError
-from triptych_contract.manifest import LanguageSpec, MatchingSpec, Origin, VisionSpec
+from triptych_contract.manifest import LanguageSpec, MatchingSpec, Origin, TextSpec, VisionSpec
 from triptych_export import STARTER, STARTER_FOLDER
 from triptych_export.bridge import stored
 from triptych_export.bridge.description import DESCRIPTION
@@ -48,7 +48,7 @@ class EncoderSource(_Located):
     def body(self) -> Body:
         return self.encoder.body
 
-    def language_spec(self) -> LanguageSpec:
+    def language_spec(self) -> TextSpec:
         return self.encoder.language
 
 
@@ -96,10 +96,13 @@ class MatchingSource(_Located):
     def body(self) -> Body:
         return Body(self.matching.config.image_text_hidden_size, "cls")
 
-    def language_spec(self) -> LanguageSpec:
+    def language_spec(self) -> TextSpec:
         config = self.matching.config
-        sizes = config.vocab_size, config.max_position_embeddings, config.image_text_hidden_size
-        return LanguageSpec(*sizes, 0, 0, 0, None, [])
+        return TextSpec(
+            vocab_size=config.vocab_size,
+            context_tokens=config.max_position_embeddings,
+            width=config.image_text_hidden_size,
+        )
 
     def vision_spec(self) -> VisionSpec:
         config = self.matching.config

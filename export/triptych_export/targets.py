@@ -97,7 +97,7 @@ def engine_ranges(manifest: Manifest, graph: str) -> list[Range]:
     if graph in layout.GRID_GRAPH_OUTPUTS:
         queries = manifest.vision.rows_per_image if manifest.vision else 0
         return [*grid_shapes.profiles(manifest.language.context_tokens, queries)]
-    if graph != "language_model":
+    if graph != "language_model" or not manifest.generates:
         return [[{"images": count} for count in (1, 2, layout.max_batch(manifest))]]
     shapes = StepShapes(manifest.language, settings)
     return [[shapes.sizes(shape) for shape in profile] for profile in shapes.profiles()]

@@ -4,7 +4,7 @@ They are worked out whenever an export is loaded, so that a better one reaches s
 """
 
 from triptych_contract import layout
-from triptych_contract.manifest import Manifest
+from triptych_contract.manifest import EncoderManifest, GeneratorManifest, Manifest
 from triptych_contract.settings import Batching, Choices, Settings
 from triptych_contract.step_shapes import buckets
 
@@ -43,16 +43,16 @@ def _is_for_gpu(manifest: Manifest) -> bool:
 
 def _for_runtime(manifest: Manifest) -> Choices:
     for_gpu = _is_for_gpu(manifest)
-    if manifest.encoder:
+    if isinstance(manifest, EncoderManifest):
         return _GPU_ENCODER if for_gpu else _CPU_ENCODER
+    if not manifest.generates:
+        return {}
     if has_device_slots(manifest):
         return {"max_batch_sequences": _num_slots(manifest), **(_SLOTS_GPU if for_gpu else {})}
-    if manifest.generates and for_gpu:
-        return _PAGED_GPU
-    return {}
+    return _PAGED_GPU if for_gpu else {}
 
 
-def _num_slots(manifest: Manifest) -> int:
+def _num_slots(manifest: GeneratorManifest) -> int:
     spec, gpu_bytes = manifest.language, manifest.build.gpu_bytes
     if gpu_bytes:
         cache_bytes, most = int(_SLOTS_SHARE_OF_GPU * gpu_bytes), _MOST_GPU_SLOTS

@@ -6,7 +6,11 @@ from typing import Any
 
 from triptych_contract import layout
 from triptych_contract.digests import digest_of, digest_of_files
-from triptych_contract.manifest import Manifest, manifest_path
+from triptych_contract.manifest import (
+    EncoderManifest,
+    Manifest,
+    manifest_path,
+)
 from triptych_contract.settings import Settings
 from triptych_contract.tasks import every_task, ranks, tasks_of
 
@@ -58,7 +62,7 @@ def describe(manifest: Manifest, settings: Settings, export_id: str) -> dict[str
         "width": _embedding_width(manifest),
         "context_tokens": _context_tokens(manifest, settings),
         "export_id": export_id,
-        "sampling_defaults": manifest.sampling_defaults,
+        "sampling_defaults": manifest.sampling_defaults if manifest.generates else {},
     }
 
 
@@ -84,8 +88,8 @@ def _context_tokens(manifest: Manifest, settings: Settings) -> int:
     limits = [manifest.language.context_tokens]
     if manifest.generates and settings.limits.context_tokens:
         limits.append(settings.limits.context_tokens)
-    if manifest.encoder:
+    if isinstance(manifest, EncoderManifest):
         limits.append(settings.limits.max_encoder_tokens)
-    if manifest.encoder and manifest.pooler.max_tokens:
+    if isinstance(manifest, EncoderManifest) and manifest.pooler.max_tokens:
         limits.append(manifest.pooler.max_tokens)
     return min(limits)

@@ -4,7 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triptych_contract import tensors
-from triptych_contract.manifest import Manifest
+from triptych_contract.manifest import (
+    EncoderManifest,
+    GeneratorManifest,
+    Manifest,
+    MatchingManifest,
+)
 from triptych_contract.runtimes import ONNX_RUNTIME, TORCH, RuntimeSpec, runtime_named
 from triptych_contract.tensors import TensorSpec
 
@@ -65,6 +70,11 @@ GRID_GRAPH_OUTPUTS = {
     "text_branch": ("vectors",),
     "matcher": ("logits",),
 }
+_ENCODE_ENTRIES = {
+    GeneratorManifest: "Encode",
+    EncoderManifest: "Encoder",
+    MatchingManifest: "Matcher",
+}
 MATCHING_GRAPHS = ("image_branch", "text_branch", "matcher")
 
 
@@ -74,7 +84,9 @@ def graphs_in(manifest: Manifest, role: str) -> list[str]:
         return ["projection"]
     if manifest.tiling:
         return [graph for chain in PAGE_GRAPHS.values() for graph in chain]
-    return ["vision_tower"] if manifest.matching else ["vision_tower", "qformer"]
+    return (
+        ["vision_tower"] if isinstance(manifest, MatchingManifest) else ["vision_tower", "qformer"]
+    )
 
 
 def max_batch(manifest: Manifest) -> int:
@@ -108,9 +120,11 @@ def runtime_of(manifest: Manifest, graph: str) -> RuntimeSpec:
     if graph == "projection" and (runtime.stores_modules or manifest.tiling):
         # One matrix product is not worth the gigabyte that torch and CUDA take in its stage.
         return ONNX_RUNTIME
-    if graph == "language_model" and manifest.language_runtime:
+    if graph != "language_model" or not manifest.generates:
+        return runtime
+    if manifest.language_runtime:
         return runtime_named(manifest.language_runtime)
-    if graph == "language_model" and manifest.language.has_experts and not runtime.routes_experts:
+    if manifest.language.has_experts and not runtime.routes_experts:
         return TORCH
     return runtime
 
@@ -157,7 +171,7 @@ class Ensemble:
 
 def stages(manifest: Manifest) -> dict[str, Stage]:
     # A hop costs about as much as a small encoder does, so one process does all of its work.
-    entry = "Encoder" if manifest.encoder else "Matcher" if manifest.matching else "Encode"
+    entry = _ENCODE_ENTRIES[type(manifest)]
     image_inputs = tensors.image_tensor_inputs(manifest)
     found = [
         Stage(ENCODE, entry, tensors.ENCODE_INPUTS + image_inputs, tensors.ENCODE_OUTPUTS, True)
@@ -181,7 +195,8 @@ def stages(manifest: Manifest) -> dict[str, Stage]:
         seen = TensorSpec("queries", "FP32", (-1, rows, vision.query_width))
         if vision.tiling:
             pixels, seen = PAGE, TensorSpec("queries", "FP32", (-1, -1, vision.query_width))
-        if sizes := manifest.matching:
+        if isinstance(manifest, MatchingManifest):
+            sizes = manifest.matching
             seen = TensorSpec(FEATURES, "FP32", (-1, sizes.feature_rows, sizes.feature_width))
         else:
             found.append(
@@ -196,10 +211,10 @@ def stages(manifest: Manifest) -> dict[str, Stage]:
 
 def ensembles(manifest: Manifest) -> list[Ensemble]:
     """The whole chain, and its two halves, so that a request pays for no hop that it can skip."""
-    if manifest.encoder:
+    if isinstance(manifest, EncoderManifest):
         return []
     whole = {role: Step(role, s.inputs, s.outputs) for role, s in stages(manifest).items()}
-    if manifest.matching:
+    if isinstance(manifest, MatchingManifest):
         return [Ensemble(IMAGE_PIPELINE, [whole[PREPROCESS], whole[VISION_ENCODER]])]
     reading = [*tensors.HIDDEN_STATE_INPUTS, tensors.IMAGE_ROWS]
     text = [Step(LANGUAGE_MODEL, reading, tensors.HIDDEN_STATE_OUTPUTS), whole[POOLING]]

@@ -1,11 +1,12 @@
 """The manifest: what one export in a repository is. Stored as `NAME.manifest.json`."""
 
-import dataclasses
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import ClassVar, Literal
+
+import msgspec
 
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.pixels import PixelRecipe, Tiling
@@ -32,20 +33,24 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class LanguageSpec:
-    """The network that reads text. An encoder has no cache, so its next three sizes are 0.
-
-    With a `decoder_start_id` it is an encoder and a decoder, as T5 is. The prompt is then the
-    encoder's source, whose keys and values for cross-attention are a sequence's first cache rows.
-
-    `heads` counts those of the cache. `repeatable_ids` are spared by a windowed n-gram rule.
-    """
+class TextSpec:
+    """The sizes of any network that reads text."""
 
     vocab_size: int
     context_tokens: int
     width: int
+
+
+@dataclass(frozen=True)
+class LanguageSpec(TextSpec):
+    """A language model. `repeatable_ids` are spared by a windowed n-gram rule.
+
+    With a `decoder_start_id` it is an encoder and a decoder, as T5 is. The prompt is then the
+    encoder's source, whose keys and values for cross-attention are first in a sequence's cache.
+    """
+
     layers: int
-    heads: int
+    num_kv_heads: int
     head_size: int
     bos_id: int | None
     eos_ids: list[int]
@@ -60,7 +65,7 @@ class LanguageSpec:
     @property
     def cached_values(self) -> int:
         """How many numbers the cache holds for each token: keys and values, in every layer."""
-        return 2 * self.layers * self.heads * self.head_size
+        return 2 * self.layers * self.num_kv_heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -134,28 +139,22 @@ class Build:
     engine_limits: dict[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Manifest:
-    """`precisions` maps each graph to its own. `fidelity` is empty if the gate was skipped."""
+@dataclass(frozen=True, kw_only=True)
+class _Manifest:
+    """What every kind of export has."""
 
     name: str
     source: Origin
-    language: LanguageSpec
-    vision: VisionSpec | None
     runtime: str = ONNX_RUNTIME.name
+    build: Build = field(default_factory=Build)
     pooling: str = "last"
+    pooler: PoolerSpec = field(default_factory=PoolerSpec)
+    # Each graph's own.
     precisions: dict[str, str] = field(default_factory=dict)
     # Only what the user chose.
     settings: dict[str, int | bool] = field(default_factory=dict)
+    # Empty if the gate was skipped.
     fidelity: list[Measurement] = field(default_factory=list)
-    build: Build = field(default_factory=Build)
-    encoder: EncoderSpec | None = None
-    pooler: PoolerSpec = field(default_factory=PoolerSpec)
-    matching: MatchingSpec | None = None
-    # Where the language model has another runtime than the rest.
-    language_runtime: str | None = None
-    # The checkpoint's own temperature, top_p, top_k and repetition_penalty, where it states them.
-    sampling_defaults: dict[str, float | int] = field(default_factory=dict)
     exporter_revision: str | None = None
     # `identity.export_id_of` also gives one to an export that stores none.
     export_id: str | None = None
@@ -165,20 +164,60 @@ class Manifest:
         """Of the export as a whole. `layout.runtime_of` has the exceptions."""
         return runtime_named(self.runtime)
 
-    @property
-    def generates(self) -> bool:
-        return not (self.encoder or self.matching)
 
-    @property
-    def main_graph(self) -> str:
-        """That of its largest network."""
-        if self.generates:
-            return "language_model"
-        return "encoder" if self.encoder else "vision_tower"
+@dataclass(frozen=True, kw_only=True)
+class GeneratorManifest(_Manifest):
+    """A language model, which may also read images."""
+
+    kind: ClassVar[str] = "generator"
+    main_graph: ClassVar[str] = "language_model"
+    generates: ClassVar[Literal[True]] = True
+
+    language: LanguageSpec
+    vision: VisionSpec | None = None
+    # Where the language model has another runtime than the rest.
+    language_runtime: str | None = None
+    # The checkpoint's own temperature, top_p, top_k and repetition_penalty, where it states them.
+    sampling_defaults: dict[str, float | int] = field(default_factory=dict)
 
     @property
     def tiling(self) -> Tiling | None:
         return self.vision.tiling if self.vision else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderManifest(_Manifest):
+    """A network that reads each text whole."""
+
+    kind: ClassVar[str] = "encoder"
+    main_graph: ClassVar[str] = "encoder"
+    generates: ClassVar[Literal[False]] = False
+    vision: ClassVar[None] = None
+    tiling: ClassVar[None] = None
+
+    language: TextSpec
+    encoder: EncoderSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatchingManifest(_Manifest):
+    """A model that matches images with texts. `language.width` is that of its vectors."""
+
+    kind: ClassVar[str] = "matching"
+    main_graph: ClassVar[str] = "vision_tower"
+    generates: ClassVar[Literal[False]] = False
+    tiling: ClassVar[None] = None
+
+    language: TextSpec
+    vision: VisionSpec
+    matching: MatchingSpec
+
+
+# Each one's `kind` is stored, and its `main_graph` is that of its largest network.
+Manifest = GeneratorManifest | EncoderManifest | MatchingManifest
+_KINDS: dict[str, type[Manifest]] = {
+    one.kind: one for one in (GeneratorManifest, EncoderManifest, MatchingManifest)
+}
 
 
 def check_name(name: str) -> str:
@@ -208,7 +247,7 @@ def manifest_path(repository: Path, name: str) -> Path:
 
 
 def write_manifest(manifest: Manifest, repository: Path) -> None:
-    values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    values = {"format_version": FORMAT_VERSION, "kind": manifest.kind, **asdict(manifest)}
     manifest_path(repository, manifest.name).write_text(json.dumps(values, indent=2) + "\n")
 
 
@@ -216,30 +255,20 @@ def read_manifest(repository: Path, name: str) -> Manifest:
     path = manifest_path(repository, name)
     try:
         values = json.loads(path.read_bytes())
-        if (version := values.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
+        version = values.pop("format_version")
+        if version not in range(1, FORMAT_VERSION + 1):
             raise TriptychError(
                 f"{path} has format version {quote(version)}, and this release reads "
                 f"up to {FORMAT_VERSION}; upgrade Triptych"
             )
-        return _from_json(upgrade(values, version))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        values = upgrade(values, version)
+        return msgspec.convert(values, _KINDS[values["kind"]])
+    except (
+        OSError,
+        msgspec.ValidationError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+    ) as error:
         raise TriptychError(f"cannot read {path} ({error!r}); export the model again") from error
-
-
-def _from_json(values: dict[str, Any]) -> Manifest:
-    if (vision := values["vision"]) is not None:
-        tiling = vision.get("tiling") and Tiling(**vision["tiling"])
-        vision = VisionSpec(
-            **vision | {"pixels": PixelRecipe(**vision["pixels"]), "tiling": tiling}
-        )
-    nested = {
-        "source": Origin(**values["source"]),
-        "language": LanguageSpec(**values["language"]),
-        "vision": vision,
-        "encoder": values.get("encoder") and EncoderSpec(**values["encoder"]),
-        "matching": values.get("matching") and MatchingSpec(**values["matching"]),
-        "pooler": PoolerSpec.from_json(values.get("pooler", {})),
-        "build": Build(**values.get("build", {})),
-        "fidelity": [Measurement(**line) for line in values["fidelity"]],
-    }
-    return Manifest(**{**values, **nested})

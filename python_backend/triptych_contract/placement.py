@@ -51,7 +51,7 @@ def check_ranks(manifest: Manifest, settings: Settings) -> None:
     parallel = settings.parallel
     if parallel.ranks == 1 and not parallel.remote_ranks:
         return
-    if manifest.encoder or manifest.matching or manifest.language.reads_source:
+    if not manifest.generates or manifest.language.reads_source:
         raise TriptychError(
             f"{manifest.name} cannot be split across ranks: only GPT-2, OPT and Llama-style "
             "decoders can. Use more instances or replicas"

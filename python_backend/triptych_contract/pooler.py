@@ -1,7 +1,6 @@
 """What an export does with hidden states: its tasks, their defaults, and the layers on top."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 # Each gives one row for an item. A checkpoint's own pooling may join several, with "+".
 SEQUENCE_POOLINGS = ("cls", "last", "mean", "max", "mean_sqrt_len", "weighted_mean")
@@ -63,13 +62,3 @@ class PoolerSpec:
     max_tokens: int | None = None
     head: Head | None = None
     compares: bool | None = None
-
-    @staticmethod
-    def from_json(values: dict[str, Any]) -> "PoolerSpec":
-        if head := values.get("head"):
-            before = [Dense(**layer) for layer in head.get("before", [])]
-            head = Head(
-                **{**head, "layer": head["layer"] and Dense(**head["layer"]), "before": before}
-            )
-        projector = [Dense(**layer) for layer in values.get("projector", [])]
-        return PoolerSpec(**{**values, "head": head, "projector": projector})

@@ -3,7 +3,7 @@
 from triptych_contract import layout
 from triptych_contract.defaults import default_settings
 from triptych_contract.errors import TriptychError
-from triptych_contract.manifest import Manifest
+from triptych_contract.manifest import EncoderManifest, Manifest, MatchingManifest
 from triptych_contract.placement import check_ranks
 from triptych_contract.settings import AtExport, Choices, Settings, keys_that_fix
 
@@ -24,7 +24,10 @@ def built_settings(manifest: Manifest) -> Settings:
 def engine_limits(manifest: Manifest, settings: Settings) -> dict[str, int]:
     """Those of the settings that its engine's profiles are made from."""
     keys = keys_that_fix(AtExport.ENGINE_CEILING)
-    if manifest.matching or not layout.runtime_of(manifest, manifest.main_graph).builds_engines:
+    if (
+        isinstance(manifest, MatchingManifest)
+        or not layout.runtime_of(manifest, manifest.main_graph).builds_engines
+    ):
         return {}
     if manifest.generates:
         keys.remove("max_encoder_tokens")
@@ -43,7 +46,7 @@ def check_settings(manifest: Manifest, settings: Settings) -> None:
         )
     wanted = engine_limits(manifest, settings)
     for key, most in manifest.build.engine_limits.items():
-        if manifest.encoder and key != "max_encoder_tokens":
+        if isinstance(manifest, EncoderManifest) and key != "max_encoder_tokens":
             continue  # A batch past an encoder engine's own limits is run in parts.
         value = wanted[key]
         if key != "max_batch_sequences":

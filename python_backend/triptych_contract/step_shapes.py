@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
-from triptych_contract.manifest import LanguageSpec
+from triptych_contract.manifest import LanguageSpec, TextSpec
 from triptych_contract.settings import Settings
 
 _MAX_PROMPT_LINES = 16
@@ -58,7 +58,9 @@ class StepShapes:
         self.prompt_columns = min(self.chunk_columns, _PROMPT_COLUMNS[1])
         # Padding writes to the row after the context's last, which nothing reads.
         self.spare_row = self.context
-        multiple = max(8, _LINE_ALIGNMENT // math.gcd(_LINE_ALIGNMENT, spec.heads * spec.head_size))
+        multiple = max(
+            8, _LINE_ALIGNMENT // math.gcd(_LINE_ALIGNMENT, spec.num_kv_heads * spec.head_size)
+        )
         self.capacity = (self.context // multiple + 1) * multiple
 
     def decode(self, lines: int, end: int) -> StepShape:
@@ -109,7 +111,7 @@ class StepShapes:
 class EncoderShapes:
     """An encoder engine's two profiles: many short items, and a few long ones."""
 
-    def __init__(self, spec: LanguageSpec, settings: Settings) -> None:
+    def __init__(self, spec: TextSpec, settings: Settings) -> None:
         lines = settings.batching.max_batch_sequences
         self.context = context = min(spec.context_tokens, settings.limits.max_encoder_tokens)
         few = max(1, min(lines, settings.batching.max_batch_tokens // context))

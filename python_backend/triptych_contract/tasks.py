@@ -1,14 +1,14 @@
 """What an export can do."""
 
-from triptych_contract.manifest import Manifest
+from triptych_contract.manifest import EncoderManifest, Manifest, MatchingManifest
 
 
 def tasks_of(manifest: Manifest) -> list[str]:
     """Those of `NAME_encode`."""
     head, projector = manifest.pooler.head, manifest.pooler.projector
-    if manifest.matching:
+    if isinstance(manifest, MatchingManifest):
         return ["embed", "token_embed", "score"]
-    if manifest.encoder and not manifest.encoder.has_states:
+    if isinstance(manifest, EncoderManifest) and not manifest.encoder.has_states:
         return [head.task, *["score"] * can_cross(manifest)] if head else ["embed", "score"]
     per_token = not projector or projector[0].in_width == manifest.language.width
     return [
@@ -28,7 +28,7 @@ def can_cross(manifest: Manifest) -> bool:
 def compares(manifest: Manifest) -> bool:
     """Whether its vectors were trained so that their similarity means something."""
     pooler = manifest.pooler
-    if manifest.matching:
+    if isinstance(manifest, MatchingManifest):
         return True
     if pooler.compares is not None:
         return pooler.compares

@@ -28,14 +28,23 @@ def upgrade(stored: Json, version: int) -> Json:
 
 
 def _to_version_6(old: Json, version: int) -> Json:
-    """Version 6 stores only the settings that were chosen, and an engine's limits in `build`."""
+    """Version 6 has three kinds of manifest, and stores only the settings that were chosen."""
     new = {"build": {}, **old}
     filled_in = _filled_in(new, version)
     new["build"] = {**new["build"], "engine_limits": _engine_limits(new)}
     new["settings"] = {
         key: value for key, value in old["settings"].items() if filled_in.get(key) != value
     }
-    return new
+    language = dict(old["language"])
+    language["num_kv_heads"] = language.pop("heads")
+    # Reading skips the fields that a kind does not have, such as an encoder's `layers` of 0.
+    return {**new, "kind": _kind(old), "language": language}
+
+
+def _kind(old: Json) -> str:
+    if old.get("encoder"):
+        return "encoder"
+    return "matching" if old.get("matching") else "generator"
 
 
 def _text_runtime(old: Json) -> RuntimeSpec:

@@ -1,9 +1,10 @@
 """Reading a checkpoint's config.json into a network's config class."""
 
 import dataclasses
-import typing
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
 
 from triptych_contract.errors import TriptychError, quote
 
@@ -22,11 +23,13 @@ def read_config(kind: type[Config], values: Mapping[str, Any]) -> Config:
         value = values.get(field.name)
         if value is None:
             continue
-        types = typing.get_args(field.type) or (field.type,)
-        fits = type(value) in types or (type(value) is int and float in types)
-        if not fits or (type(value) in (int, float) and not value > 0):
-            raise TriptychError(f"the config's {field.name} cannot be {quote(value)}")
-        chosen[field.name] = value
+        refusal = f"the config's {field.name} cannot be {quote(value)}"
+        try:
+            chosen[field.name] = msgspec.convert(value, field.type)
+        except msgspec.ValidationError as error:
+            raise TriptychError(f"{refusal}. {error}") from None
+        if type(value) in (int, float) and not value > 0:
+            raise TriptychError(f"{refusal}. Expected a number above 0")
     return kind(**chosen)
 
 

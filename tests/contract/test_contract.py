@@ -104,7 +104,9 @@ def test_the_command_line_starts_without_torch():
     assert not imported_by("import triptych.cli") & {"torch", "transformers", "onnxruntime"}
 
 
-def test_the_contract_needs_only_the_standard_library(root):
+def test_the_contract_needs_only_msgspec(root):
     modules = [path.stem for path in (root / "python_backend/triptych_contract").glob("[a-z]*.py")]
     imported = imported_by(f"from triptych_contract import {', '.join(modules)}")
-    assert imported - sys.stdlib_module_names == {"triptych_contract"}
+    assert imported - sys.stdlib_module_names - imported_by("import msgspec") == {
+        "triptych_contract"
+    }

@@ -16,7 +16,7 @@ from support.oracle import error
 from support.stepping import Bench
 from triptych import TriptychError
 from triptych_backend.inputs.images import to_pixel_values
-from triptych_contract.manifest import Manifest, Origin, read_manifest
+from triptych_contract.manifest import GeneratorManifest, Origin, read_manifest
 from triptych_export import weights
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate import streamed
@@ -80,7 +80,9 @@ def test_the_real_opt_index_is_consumed_and_its_prompt_is_the_published_one(
         np.abs(to_pixel_values(blip2.PICTURES[0], vision.pixels) - theirs["pixel_values"][0]).max()
         < 1e-6
     )
-    manifest = Manifest("big", Origin("hub", "", None), spec, vision)
+    manifest = GeneratorManifest(
+        name="big", source=Origin("hub", "", None), language=spec, vision=vision
+    )
     assert with_settings(manifest, {}).settings == {}
 
 

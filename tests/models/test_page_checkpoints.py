@@ -18,7 +18,7 @@ from support.stepping import loader
 from triptych import TriptychError
 from triptych_backend.inputs.images import normalised
 from triptych_backend.inputs.pages import from_page, grid_for, to_page
-from triptych_contract.manifest import Manifest, Origin
+from triptych_contract.manifest import GeneratorManifest, Origin
 from triptych_contract.pixels import PixelRecipe, Tiling
 from triptych_export import weights
 from triptych_export.export import ExportOptions, export
@@ -172,9 +172,9 @@ def test_a_long_context_is_cut_only_on_request_or_for_an_engine_and_yarn_is_an_e
     )
     spec = open_any_source(str(source)).within(0).language_spec()
     for runtime, context in (("onnxruntime", 10**5), ("torch", 10**5), ("tensorrt", 8192)):
-        assert (
-            usual_context(Manifest("long", Origin("hub", "", None), spec, None, runtime)) == context
-        )
+        origin = Origin("hub", "", None)
+        manifest = GeneratorManifest(name="long", source=origin, language=spec, runtime=runtime)
+        assert usual_context(manifest) == context
     options = ExportOptions(precision="fp32", settings={"context_tokens": 100})
     assert export(str(source), tmp_path / "out", options).language.context_tokens == 100
     rope = {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0}}

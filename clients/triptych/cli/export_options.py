@@ -14,8 +14,10 @@ Trust = Annotated[
 def print_report(manifest: Manifest) -> None:
     from triptych_backend.runtime.device.hardware import gpu_name
 
-    paged = f", with its language model on {manifest.language_runtime}"
-    print(f"{manifest.name} on {manifest.runtime}{paged if manifest.language_runtime else ''}")
+    heading = f"{manifest.name} on {manifest.runtime}"
+    if manifest.generates and manifest.language_runtime:
+        heading += f", with its language model on {manifest.language_runtime}"
+    print(heading)
     for graph, precision in manifest.precisions.items():
         print(f"  {graph}: {precision}")
     for one in manifest.fidelity:

@@ -12,7 +12,7 @@ from torch import nn
 
 from triptych_backend.engine.encoding import Tokens
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.manifest import EncoderSpec, LanguageSpec
+from triptych_contract.manifest import EncoderSpec, TextSpec
 from triptych_export import samples
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.encoders import probing
@@ -35,7 +35,7 @@ class Encoder:
     module: AnyEncoder
     tokenizer: Tokenizer
     spec: EncoderSpec
-    language: LanguageSpec
+    language: TextSpec
     body: Body
     probe: probing.Probe
     chat: dict[str, Any] | None  # What `layout.CHAT_FILE` holds.
@@ -91,7 +91,7 @@ def open_encoder(checkpoint: Checkpoint, trust_remote_code: bool) -> Encoder:
     except Exception as error:  # Whatever the model's own code raises.
         raise TriptychError(f"{checkpoint.source} does not run on text alone: {error!r}") from error
     head = describe_head(checkpoint, task, logits[0].shape[-1]) if task else None
-    language = LanguageSpec(vocab_size, context, hidden.shape[-1], 0, 0, 0, None, [])
+    language = TextSpec(vocab_size=vocab_size, context_tokens=context, width=hidden.shape[-1])
     body = Body(language.width, pooling, head, stated)
     return Encoder(checkpoint, module, tokenizer, spec, language, body, probe, chat_format(theirs))
 

@@ -164,7 +164,7 @@ def language_spec(
         context_tokens=sizes.context_tokens,
         width=sizes.width,
         layers=sizes.num_layers,
-        heads=sizes.num_kv_heads,
+        num_kv_heads=sizes.num_kv_heads,
         head_size=sizes.head_size,
         bos_id=bos_id,
         eos_ids=eos_ids,

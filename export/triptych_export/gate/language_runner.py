@@ -87,7 +87,7 @@ class LanguageRunner:
         if stored.caches.cache_tokens:
             changes["cache_tokens"] = max(stored.caches.cache_tokens, 2 * MAX_TOKENS)
         load = running.loader(repository, manifest, **changes)
-        self._spec = manifest.language
+        self._spec = load.export.language_model
         tokenizer = Tokenizer.from_file(str(layout.tokenizer_path(repository, manifest)))
         self._vocabulary = Vocabulary(tokenizer)
         self._engine = Engine(load.runner(), load.export.settings)

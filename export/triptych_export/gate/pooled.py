@@ -9,7 +9,11 @@ from torch import Tensor
 
 from triptych_backend.pooling.heads import Finish, Heads
 from triptych_backend.pooling.methods import Pooling
-from triptych_contract.manifest import Manifest, Measurement
+from triptych_contract.manifest import (
+    EncoderManifest,
+    Manifest,
+    Measurement,
+)
 from triptych_export.gate import compare
 
 # `hidden`, and `logits` if the head is inside the network: for each item, its rows.
@@ -37,7 +41,7 @@ def pooled_measurements(
         ]
 
     found = []
-    if manifest.encoder and (manifest.encoder.has_states or not head):
+    if isinstance(manifest, EncoderManifest) and (manifest.encoder.has_states or not head):
         vectors = finished("hidden", manifest.pooling, Finish())
         found.append(compare.relative_error("embeddings", vectors[0], vectors[1], exact))
     if head:

@@ -21,7 +21,11 @@ from triptych_backend.inputs.items import Item
 from triptych_backend.inputs.prompts import Prompts
 from triptych_backend.inputs.request import Inputs
 from triptych_contract.errors import InvalidRequest, quote
-from triptych_contract.manifest import Manifest, Measurement
+from triptych_contract.manifest import (
+    EncoderManifest,
+    Manifest,
+    Measurement,
+)
 from triptych_contract.settings import Settings
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.families import blip2
@@ -107,7 +111,9 @@ def _cases(checkpoint: Checkpoint, manifest: Manifest, options: dict[str, Any]) 
         yield from _page_cases(tokenizer, manifest)
         return
     lowers = checkpoint.json("sentence_bert_config.json").get("do_lower_case")
-    reads_segments = manifest.encoder and "token_type_ids" in manifest.encoder.inputs
+    reads_segments = (
+        isinstance(manifest, EncoderManifest) and "token_type_ids" in manifest.encoder.inputs
+    )
     for texts in [*([text] for text in _TEXTS), _TEXTS[:2], _TEXTS[2:4]]:
         theirs = tokenizer(*(text.lower() if lowers else text for text in texts))
         request = {
@@ -147,6 +153,7 @@ def _picture_cases(manifest: Manifest, options: dict[str, Any]) -> Iterator[_Cas
 
 def _page_cases(tokenizer: Any, manifest: Manifest) -> Iterator[_Case]:
     """A page's prompt has one BOS, and a placeholder for each of the page's rows."""
+    assert manifest.generates
     assert manifest.vision
     for text in _TEXTS:
         widened = "<image>" * manifest.vision.rows_per_image + text

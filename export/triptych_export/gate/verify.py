@@ -7,7 +7,12 @@ from pathlib import Path
 from PIL import Image
 
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.manifest import Manifest, exports_in, read_manifest
+from triptych_contract.manifest import (
+    EncoderManifest,
+    Manifest,
+    exports_in,
+    read_manifest,
+)
 from triptych_export.encoders.source import open_encoder
 from triptych_export.gate.checks import Gate
 from triptych_export.gate.encoder import EncoderGate
@@ -59,7 +64,7 @@ def verify(
             if source
             else reopen_source(manifest.source, repository, trust_remote_code)
         )
-        if manifest.encoder and isinstance(opened, Source):
+        if isinstance(manifest, EncoderManifest) and isinstance(opened, Source):
             # Format version 2 served OPT, T5, Llama and Qwen2 as encoders.
             encoder = open_encoder(opened.checkpoint, trust_remote_code)
             opened = EncoderSource(opened.kind, opened.location, opened.checkpoint, encoder)

@@ -13,7 +13,11 @@ from triptych_backend.engine.batching import Rounds, Work, into_batches
 from triptych_backend.engine.job import Listener
 from triptych_backend.runtime.protocol import Encoder, TokenBatch
 from triptych_contract.errors import Cancelled, InternalError, Overloaded, RequestError
-from triptych_contract.manifest import EncoderSpec, Manifest
+from triptych_contract.manifest import (
+    EncoderManifest,
+    EncoderSpec,
+    Manifest,
+)
 from triptych_contract.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -70,7 +74,7 @@ class EncoderEngine:
     """
 
     def __init__(self, encoder: Encoder, manifest: Manifest, settings: Settings) -> None:
-        assert manifest.encoder
+        assert isinstance(manifest, EncoderManifest)
         self._encoder = encoder
         self._spec = manifest.encoder
         self._max_lines = settings.batching.max_batch_sequences if self._spec.batches else 1

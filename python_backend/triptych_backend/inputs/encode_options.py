@@ -8,7 +8,10 @@ from triptych_backend.inputs.request import Inputs
 from triptych_backend.pooling.heads import Finish
 from triptych_backend.pooling.methods import Pooling
 from triptych_contract.errors import InvalidRequest, quote
-from triptych_contract.manifest import Manifest
+from triptych_contract.manifest import (
+    EncoderManifest,
+    Manifest,
+)
 from triptych_contract.pooler import POOLINGS, SCORE_METHODS, TOKEN_POOLINGS
 from triptych_contract.tasks import can_cross, compares, tasks_of
 
@@ -114,7 +117,12 @@ def _pooling(inputs: Inputs, manifest: Manifest, kind: str) -> Pooling:
             raise InvalidRequest(
                 f"the head of {manifest.name} takes pooling {' or '.join(allowed)}, not {method}"
             )
-    if manifest.encoder and not manifest.encoder.has_states and not head and method != "cls":
+    if (
+        isinstance(manifest, EncoderManifest)
+        and not manifest.encoder.has_states
+        and not head
+        and method != "cls"
+    ):
         raise InvalidRequest(
             f"{manifest.name} keeps no state for each token, so takes pooling cls, not {method}"
         )

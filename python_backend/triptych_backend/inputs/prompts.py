@@ -177,7 +177,7 @@ class Prompts:
                 start, text_start = 0, len(rows)
             images.append(ImageSpan(start, len(rows), image_digest(rows)))
             image_embeds[images[0].digest] = rows
-        start_id = self._manifest.language.decoder_start_id
+        start_id = self._manifest.language.decoder_start_id if self._manifest.generates else None
         source_length = 0 if start_id is None else len(ids)
         if start_id is not None and generates:
             # As in transformers, a decoder is not penalised for repeating its source.
@@ -284,7 +284,8 @@ class Prompts:
 
     def _after(self, picture: Picture, item: Item) -> Item:
         """BLIP-2 is trained on image rows, then BOS, then text."""
-        bos_id, (first, *others) = self._manifest.language.bos_id, item.texts
+        bos_id = self._manifest.language.bos_id if self._manifest.generates else None
+        first, *others = item.texts
         if bos_id is None:
             return replace(item, picture=picture)
         if item.ids[:1] == [bos_id]:

@@ -15,7 +15,7 @@ from triptych_backend.runtime.cache_ops import CacheOp
 from triptych_backend.runtime.sampling import SamplingBatch, StepOutput
 from triptych_contract import layout
 from triptych_contract.errors import InternalError
-from triptych_contract.manifest import Manifest
+from triptych_contract.manifest import LanguageSpec, Manifest
 from triptych_contract.runtimes import RuntimeSpec
 from triptych_contract.settings import Settings
 
@@ -100,6 +100,12 @@ class Export:
     repository: Path
     manifest: Manifest
     settings: Settings
+
+    @property
+    def language_model(self) -> LanguageSpec:
+        """Of an export that generates."""
+        assert self.manifest.generates
+        return self.manifest.language
 
     @property
     def context_tokens(self) -> int:

@@ -15,6 +15,7 @@ from triptych_backend.pooling.heads import Heads
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.workers import Workers
 from triptych_contract.errors import InvalidItem
+from triptych_contract.manifest import EncoderManifest
 
 # Requests up to this size are read at once, in less time than handing them to a thread takes.
 _SMALL_BYTES = 1024
@@ -40,7 +41,7 @@ class _Answer(Outbox[list[Floats]]):
 class EncoderStage:
     def __init__(self, context: Context) -> None:
         manifest, settings = context.manifest, context.settings
-        assert manifest.encoder
+        assert isinstance(manifest, EncoderManifest)
         self._context = context
         self._counted_id = manifest.encoder.counted_id
         self._reader = EncodeReader(context)

@@ -59,6 +59,7 @@ class LanguageModelStage:
             "paged cache" if runner.info.paged else "cache",
             f"{self._cache_tokens:,}",
         )
+        self._language = context.export.language_model
         self._engine = Engine(runner, context.settings)
         self._engine_thread = EngineThread(self._engine)
         self._sender = Sender()
@@ -127,7 +128,7 @@ class LanguageModelStage:
         run_to_the_end(Engine(runner, self._context.settings), [job])
 
     def _generate(self, inputs: Inputs, reply: Reply) -> None:
-        language, arrived_at = self._context.manifest.language, inputs.arrived_at
+        language, arrived_at = self._language, inputs.arrived_at
         is_chat = "messages" in inputs
         inputs = self._chat.as_prompt(inputs, add_generation_prompt=True)
         cache_salt = read_cache_salt(inputs)

@@ -17,6 +17,7 @@ from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.matching import MatchingNetworks
 from triptych_backend.workers import Workers, stop_if_cancelled
 from triptych_contract import layout
+from triptych_contract.manifest import MatchingManifest
 
 _WORKERS = 16
 
@@ -25,9 +26,9 @@ class MatchingStage:
     capacity = 2 * _WORKERS
 
     def __init__(self, context: Context) -> None:
-        manifest, sizes = context.manifest, context.manifest.matching
-        assert manifest.vision
-        assert sizes
+        manifest = context.manifest
+        assert isinstance(manifest, MatchingManifest)
+        sizes = manifest.matching
         self._context = context
         self._reader = EncodeReader(context)
         load = Loader(context.export).grid_graph

@@ -15,7 +15,7 @@ from triptych_backend.engine.batching import Rounds, Work, into_batches
 from triptych_backend.engine.encoding import EncodeJob, EncoderEngine, Tokens
 from triptych_backend.inputs.items import Item
 from triptych_contract.errors import Cancelled, InternalError
-from triptych_contract.manifest import EncoderSpec, Manifest
+from triptych_contract.manifest import EncoderManifest, EncoderSpec
 from triptych_contract.settings import Settings
 
 SIZES = st.tuples(st.integers(1, 60), st.integers(0, 1))
@@ -93,7 +93,9 @@ class Doubler:
         return {name: hidden if name == "hidden" else hidden.sum(1) for name in outputs}
 
 
-MANIFEST = Manifest("m", None, None, None, encoder=EncoderSpec(["input_ids"], 0, ""))
+MANIFEST = EncoderManifest(
+    name="m", source=None, language=None, encoder=EncoderSpec(["input_ids"], 0, "")
+)
 
 
 def test_requests_for_different_tasks_share_one_batch():

@@ -274,7 +274,7 @@ def test_a_corrupt_weight_fails_every_line(tmp_path):
 def test_a_head_is_fp32_unless_the_models_type_is_asked_for(checkpoints, tmp_path, name):
     def is_fp16(head_dtype):
         manifest = on_torch(checkpoints / name, tmp_path, precision="fp16", head_dtype=head_dtype)
-        if manifest.encoder:
+        if not manifest.generates:
             batch = padded([Tokens([0, n, 2]) for n in range(5, 15)], manifest.encoder)
             logits = loader(tmp_path, manifest).encoder()(batch, ["logits"])["logits"]
         else:

@@ -23,9 +23,11 @@ class SlotCache:
         where: torch.device,
         num_blocks: int = 0,
     ) -> None:
-        size = (2 * spec.layers, shapes.lines, spec.heads, shapes.capacity, spec.head_size)
+        size = (2 * spec.layers, shapes.lines, spec.num_kv_heads, shapes.capacity, spec.head_size)
         self.tensors = torch.zeros(size, dtype=dtype, device=where)
-        self._blocks = self.tensors.new_empty(size[0], spec.heads, num_blocks, BLOCK_SIZE, size[-1])
+        self._blocks = self.tensors.new_empty(
+            size[0], spec.num_kv_heads, num_blocks, BLOCK_SIZE, size[-1]
+        )
         self.line_of: dict[int, int] = {}
         self.lengths = [0] * shapes.lines
         # For an encoder and a decoder: how many of each line's first rows are the source's.

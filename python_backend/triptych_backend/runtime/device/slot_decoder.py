@@ -44,7 +44,7 @@ class DeviceSlotDecoder:
         device: Device,
         encoder: DeviceGridGraph | None = None,
     ) -> None:
-        spec, settings = export.manifest.language, export.settings
+        spec, settings = export.language_model, export.settings
         self._encoder = encoder
         self._network = network
         self._shapes = shapes = StepShapes(spec, settings)

@@ -17,9 +17,9 @@ class ParallelRunner:
     """A whole step goes to the ranks as one message."""
 
     def __init__(self, export: Export) -> None:
-        spec, settings = export.manifest.language, export.settings
+        spec, settings = export.language_model, export.settings
         check_sizes(
-            spec.heads,
+            spec.num_kv_heads,
             spec.layers,
             settings.parallel.tensor_parallel,
             settings.parallel.pipeline_parallel,

@@ -62,7 +62,7 @@ class OnnxDecoder:
         self._table = np.asarray(np.load(path.with_name(TOKEN_EMBEDDINGS_FILE), mmap_mode="r"))
         # The graph may pad its heads to a size that the kernel takes.
         shapes = {one.name: one.shape for one in self._session.get_inputs()}
-        spec = replace(export.manifest.language, head_size=shapes["cache.0"][-1])
+        spec = replace(export.language_model, head_size=shapes["cache.0"][-1])
         token_bytes = 4 * spec.cached_values
         available = memory.HOST_SHARE * memory.free_host_bytes()
         self.info = RunnerInfo(

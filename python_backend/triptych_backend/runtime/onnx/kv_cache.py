@@ -23,7 +23,7 @@ class KvCache:
     """
 
     def __init__(self, spec: LanguageSpec, slots: int, capacity: int, num_saved: int = 0) -> None:
-        shape = (2 * spec.layers, slots, spec.heads, capacity, spec.head_size)
+        shape = (2 * spec.layers, slots, spec.num_kv_heads, capacity, spec.head_size)
         no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
         self._memory = mmap.mmap(-1, 4 * math.prod(shape), mmap.MAP_PRIVATE | no_reserve)
         with suppress(OSError):  # A kernel without huge pages refuses, and has none to avoid.
@@ -32,7 +32,7 @@ class KvCache:
         self.lengths = [0] * slots
         self._spare_rows: dict[int, int] = {}  # By slot, in the order of their release.
         self._most_spare_rows = slots * _KEPT_BYTES // self.tensors[:, 0, :, 0].nbytes
-        block = (*shape[:1], spec.heads, BLOCK_SIZE, spec.head_size)
+        block = (*shape[:1], spec.num_kv_heads, BLOCK_SIZE, spec.head_size)
         self.blocks = np.empty((num_saved, *block), np.float32)
 
     def save(self, op: SaveBlocks) -> None:

@@ -15,7 +15,7 @@ class OnnxRuntime:
     spec = ONNX_RUNTIME
 
     def load_runner(self, export: Export) -> ModelRunner:
-        if export.manifest.language.reads_source:
+        if export.language_model.reads_source:
             encoder = self.load_grid_graph(export, "source_encoder")
             return SlotRunner(OnnxSourceDecoder(export, encoder))
         return SlotRunner(OnnxDecoder(export))

@@ -19,7 +19,7 @@ class OnnxSourceDecoder(OnnxDecoder):
     def __init__(self, export: Export, encoder: GridGraph) -> None:
         super().__init__(export)
         self._encoder = encoder
-        self._spec = export.manifest.language
+        self._spec = export.language_model
         self._source_lengths = np.zeros(export.settings.batching.max_batch_sequences, np.int32)
 
     def copy(self, op: CopySlot) -> None:
@@ -43,7 +43,7 @@ class OnnxSourceDecoder(OnnxDecoder):
         hidden, made = self._encoder({"embeds": embeds, **grids.source_inputs(lengths)})
         outputs = {}
         for index, (one, count) in enumerate(zip(sources, lengths, strict=True)):
-            rows = made[index, :count].reshape(count, -1, spec.heads, spec.head_size)
+            rows = made[index, :count].reshape(count, -1, spec.num_kv_heads, spec.head_size)
             self._cache.lengths[one.slot] = self._source_lengths[one.slot] = count
             place = self._cache.tensors[:, one.slot, :, :count, : spec.head_size]
             place[:] = rows.transpose(1, 2, 0, 3)

@@ -16,7 +16,10 @@ from triptych_backend.runtime.tensorrt.networks import (
     TensorRtLanguageNetwork,
 )
 from triptych_contract import layout
-from triptych_contract.manifest import Manifest
+from triptych_contract.manifest import (
+    EncoderManifest,
+    Manifest,
+)
 from triptych_contract.runtimes import TENSORRT
 from triptych_contract.serving import built_settings
 from triptych_contract.step_shapes import EncoderShapes, StepShapes
@@ -32,13 +35,12 @@ class TensorRtRuntime:
         self._open_engine = open_engine
 
     def load_runner(self, export: Export) -> ModelRunner:
-        manifest = export.manifest
-        shapes = StepShapes(manifest.language, export.settings)
+        shapes = StepShapes(export.language_model, export.settings)
         with on_the_device(export) as device:
             engine = self._engine(export, "language_model", device)
             network = TensorRtLanguageNetwork(engine, shapes, device)
             encoder = None
-            if manifest.language.reads_source:
+            if export.language_model.reads_source:
                 encoder = self._grid_graph(export, "source_encoder", device)
             return SlotRunner(DeviceSlotDecoder(network, export, device, encoder))
 
@@ -58,7 +60,7 @@ class TensorRtRuntime:
 
     def load_encoder(self, export: Export) -> Encoder:
         manifest = export.manifest
-        assert manifest.encoder
+        assert isinstance(manifest, EncoderManifest)
         # A batch past the engine's own limits is run in parts.
         built = EncoderShapes(manifest.language, built_settings(manifest))
         with on_the_device(export) as device:

@@ -8,6 +8,7 @@ from triptych_backend.runtime.device.hardware import Device
 from triptych_backend.runtime.protocol import Export
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError
+from triptych_contract.manifest import EncoderManifest
 from triptych_contract.step_shapes import EncoderShapes
 from triptych_models.families.any_encoder import AUTO_CLASSES, AnyEncoder
 from triptych_models.saved import PRECISIONS
@@ -18,8 +19,8 @@ class TorchEncoder(DeviceEncoder):
         import transformers
 
         manifest, settings = export.manifest, export.settings
+        assert isinstance(manifest, EncoderManifest)
         spec, head = manifest.encoder, manifest.pooler.head
-        assert spec
         context = EncoderShapes(manifest.language, settings).context
         super().__init__(spec, settings.batching.max_batch_sequences, context, device)
         folder = export.path("encoder", layout.CHECKPOINT_SUFFIX)

@@ -25,7 +25,7 @@ class TorchRuntime:
     def load_runner(self, export: Export) -> ModelRunner:
         path = export.path("language_model", MODULE_SUFFIX)
         with on_the_device(export) as device:
-            if export.manifest.language.reads_source:
+            if export.language_model.reads_source:
                 encoder = TorchGridGraph(export.path("source_encoder", MODULE_SUFFIX), device)
                 decoder = DeviceSlotDecoder(TorchSlotNetwork(path, device), export, device, encoder)
                 return SlotRunner(decoder)
