@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from triptych.launcher.ports import Ports
+from triptych.servers.ports import Ports
 from triptych_contract.errors import TriptychError
 
 

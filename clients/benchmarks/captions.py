@@ -23,8 +23,8 @@ from PIL import Image
 
 from benchmarks import memory
 from triptych.client import Client
-from triptych.launcher.ports import Ports
 from triptych.launcher.process import TritonServer
+from triptych.servers.ports import Ports
 from triptych_backend.runtime.cores import usable_cores
 from triptych_contract.errors import TriptychError
 from triptych_contract.folders import cache_folder

@@ -21,7 +21,7 @@ import psutil
 
 from benchmarks.replicas import Running, replica
 from triptych.front.upstream import Upstream
-from triptych.launcher.ports import Ports
+from triptych.servers.ports import Ports
 from triptych_contract.errors import TriptychError
 
 _SOURCES = {"encoder": "sentence-transformers/all-MiniLM-L6-v2", "gpt2": "openai-community/gpt2"}

@@ -13,8 +13,8 @@ import torch
 
 from benchmarks import streams, workloads
 from benchmarks.gpu_workloads import MILLISECONDS, TOKENS_PER_S, WORKLOADS, Load, Workload
-from triptych.launcher.ports import Ports
 from triptych.launcher.process import TritonServer
+from triptych.servers.ports import Ports
 from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_contract.manifest import read_manifest
 from triptych_contract.runtimes import TORCH

@@ -17,8 +17,8 @@ import transformers
 from PIL import Image
 
 from triptych.client import Client
-from triptych.launcher.ports import Ports
 from triptych.launcher.process import TritonServer
+from triptych.servers.ports import Ports
 from triptych_backend.runtime.cores import usable_cores
 from triptych_contract.errors import TriptychError
 from triptych_contract.folders import cache_folder

@@ -20,9 +20,9 @@ from benchmarks.peers.environments import NoPeer
 from benchmarks.peers.processes import started
 from benchmarks.systems import OURS
 from triptych.client import Client
-from triptych.launcher.ports import Ports
 from triptych.launcher.process import TritonServer
 from triptych.launcher.repositories import cached_export
+from triptych.servers.ports import Ports
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import default_name, read_manifest
 from triptych_export import samples

@@ -20,8 +20,8 @@ from benchmarks.peers.environments import NoPeer, programs_of
 from benchmarks.systems import MOST_CLIENTS, over_grpc
 from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS
 from triptych.client import Client
-from triptych.launcher.ports import Ports
 from triptych.launcher.repositories import cached_export
+from triptych.servers.ports import Ports
 from triptych_contract.errors import TriptychError
 
 _KINDS = ("api", "http", "grpc", "metrics")

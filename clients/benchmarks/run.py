@@ -19,9 +19,9 @@ from benchmarks.peers.generators import Prompts, Times
 from benchmarks.systems import MOST_CLIENTS, OURS, System, every_system
 from benchmarks.workloads import NEW_TOKENS, PROMPT_TOKENS
 from triptych.client import Client
-from triptych.launcher.ports import Ports
 from triptych.launcher.process import TritonServer
 from triptych.launcher.repositories import cached_export
+from triptych.servers.ports import Ports
 from triptych_backend.runtime.cores import usable_cores
 from triptych_contract.manifest import read_manifest
 from triptych_export import STARTER, samples

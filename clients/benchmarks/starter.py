@@ -17,9 +17,9 @@ from benchmarks.captions import photos
 from benchmarks.run import fresh_prompts, prose_ids
 from benchmarks.systems import MOST_CLIENTS, OURS
 from triptych.client import Client
-from triptych.launcher.ports import Ports
 from triptych.launcher.process import TritonServer
 from triptych.launcher.repositories import cached_export
+from triptych.servers.ports import Ports
 from triptych_export import STARTER
 from triptych_export.gate import reference
 from triptych_export.progress import track

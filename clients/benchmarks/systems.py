@@ -18,8 +18,8 @@ from benchmarks.peers import environments, generators
 from benchmarks.peers.generators import Prompts, Times
 from benchmarks.peers.processes import Peer, started
 from triptych.client import Client
-from triptych.launcher.ports import Ports
 from triptych.launcher.process import TritonServer
+from triptych.servers.ports import Ports
 from triptych_backend.runtime.cores import usable_cores
 
 OURS = "Triptych"

@@ -62,7 +62,9 @@ class BaseClient:
             raise TriptychError("retries must be at least 0, and batch_size at least 1")
         files = Tls() if tls is True else tls or None
         key = checked_key(api_key or os.environ.get(KEY_VARIABLE) or None)
-        self._connection = Connection(url, timeout_s, files, dict(headers or {}), key)
+        self._connection = Connection(
+            url=url, timeout_s=timeout_s, tls=files, headers=dict(headers or {}), key=key
+        )
         self._retry_policy: dict[str, Any] = {
             "retry": tenacity.retry_if_exception_type(RETRIED),
             "stop": tenacity.stop_after_attempt(1 + retries),
@@ -77,7 +79,9 @@ class BaseClient:
         if self._closed:
             raise TriptychError("the client is closed")
 
-    def _encode_requests(self, model: str, values: dict[str, Any]) -> Iterator[tuple["Part", Any]]:
+    def _encode_requests(
+        self, model: str, values: dict[str, Any]
+    ) -> Iterator[tuple["RequestPart", Any]]:
         """Images are read only as their turn comes."""
         values = _with_chat_as_json(values)
         lists = {name: as_list(values[name]) for name in _LISTS if values.get(name) is not None}
@@ -85,24 +89,26 @@ class BaseClient:
         cut = {name: items for name, items in lists.items() if len(items) == count}
         firsts = {len(lists[name]) for name in _LISTS[:2] if name in lists}
         if count <= 1 or not (cut == lists or ("text_pair" in cut and firsts == {1})):
-            yield Part(), make_request(model + layout.ENCODE, _ENCODE, values | lists)
+            yield RequestPart(), make_request(model + layout.ENCODE, _ENCODE, values | lists)
             return
         whole = values | {n: [to_bytes(n, items[0])] for n, items in lists.items() if n not in cut}
-        first, size, batch = 0, 0, []
+        first = 0
+        size = 0
+        batch = []
         for index in range(count):
             batch.append([to_bytes(name, items[index]) for name, items in cut.items()])
             size += sum(map(len, batch[-1]))
             if len(batch) == self._batch_size or size >= self._batch_bytes or index == count - 1:
-                part = dict(zip(cut, zip(*batch, strict=True), strict=True))
-                yield (
-                    Part(first, tuple(cut), is_last=index == count - 1),
-                    make_request(model + layout.ENCODE, _ENCODE, whole | part),
-                )
-                first, size, batch = index + 1, 0, []
+                columns = dict(zip(cut, zip(*batch, strict=True), strict=True))
+                part = RequestPart(first=first, names=tuple(cut), is_last=index == count - 1)
+                yield part, make_request(model + layout.ENCODE, _ENCODE, whole | columns)
+                first = index + 1
+                size = 0
+                batch = []
 
 
 @dataclass(frozen=True)
-class Part:
+class RequestPart:
     """Of the lists `names`, from the item `first` on. The server numbers a part's own items."""
 
     first: int = 0
@@ -176,7 +182,9 @@ def take_images(messages: Sequence[Any]) -> tuple[list[Any], list[bytes]]:
         if not isinstance(part, dict) or part.get("type") != "image_url":
             return part
         url = part.get("image_url")
-        if not isinstance(url := url.get("url") if isinstance(url, dict) else url, str):
+        if isinstance(url, dict):
+            url = url.get("url")
+        if not isinstance(url, str):
             raise InvalidRequest(f"an image_url part needs a url, not {quote(url)}")
         images.append(url.encode(errors="replace"))
         return {"type": "image"}

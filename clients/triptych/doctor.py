@@ -11,11 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from triptych.launcher.ports import API_PORT, Ports
+from triptych.servers.ports import API_PORT, Ports
 from triptych_contract.errors import TriptychError
 from triptych_contract.folders import cache_folder
 
-OK, NOTE, MISSING = "ok", "note", "MISSING"
+OK = "ok"
+NOTE = "note"
+MISSING = "MISSING"
 _GB = 1e9
 
 Verdict = tuple[str, str]
@@ -84,7 +86,8 @@ def _triton() -> Verdict:
 def _processor() -> Verdict:
     from triptych_backend.runtime.cores import usable_cores
 
-    cores, flags = f"{usable_cores()} cores", Path("/proc/cpuinfo").read_text()
+    cores = f"{usable_cores()} cores"
+    flags = Path("/proc/cpuinfo").read_text()
     if "vnni" in flags or "asimddp" in flags:
         return OK, f"{cores}, with instructions for int8"
     return NOTE, f"{cores}, without VNNI, so int8 gains less"
@@ -94,7 +97,8 @@ def _gpu() -> Verdict:
     from triptych_backend.runtime.device.hardware import gpu_name
     from triptych_export.engines.building import installed_tensorrt
 
-    if not (gpu := gpu_name()):
+    gpu = gpu_name()
+    if not gpu:
         why = "this torch cannot use the GPU" if shutil.which("nvidia-smi") else "none"
         return NOTE, f"{why}; models will run on the CPU, with onnxruntime"
     try:

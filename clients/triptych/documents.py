@@ -34,11 +34,15 @@ def pages_of(file: Path, dpi: int) -> list[Page]:
     try:
         with file.open("rb") as stream:
             start = stream.read(_PDF_HEADER_WITHIN)
-        if start.startswith(_TIFF_MARKS) and (count := _count_frames(file)) > 1:
+        count = _count_frames(file) if start.startswith(_TIFF_MARKS) else 1
+        if count > 1:
             return [Page(file, n + 1, partial(_read_frame, file, n)) for n in range(count)]
         if start.startswith(b"%PDF-") or (file.suffix.lower() == ".pdf" and b"%PDF-" in start):
             count = _count_pdf_pages(file)
-            return [Page(file, n + 1, partial(_render, file, n, dpi), True) for n in range(count)]
+            return [
+                Page(file=file, number=n + 1, read=partial(_render, file, n, dpi), from_pdf=True)
+                for n in range(count)
+            ]
     except (OSError, TriptychError) as error:
         reason = getattr(error, "strerror", None) or str(error)
         return [Page(file, None, partial(_refuse, reason))]
@@ -88,7 +92,8 @@ def _render(file: Path, index: int, dpi: int) -> bytes:
             document.init_forms()  # Or filled fields would be blank.
             page = document[index]
             scale = min(dpi / _POINTS_PER_INCH, _LONGEST_SIDE / max(1, *page.get_size()))
-            page.render(scale).to_pil().save(saved := io.BytesIO(), "PNG", compress_level=1)
+            saved = io.BytesIO()
+            page.render(scale).to_pil().save(saved, "PNG", compress_level=1)
     except (pypdfium2.PdfiumError, OSError, ValueError) as error:
         raise TriptychError(f"the page cannot be drawn: {error}") from error
     return saved.getvalue()

@@ -12,7 +12,9 @@ from triptych_contract.errors import TriptychError
 
 PROMPT = "<image>\n<|grounding|>Convert the document to markdown."
 # The makers' rule against loops: the n-gram's size, and its window for an image and for a PDF.
-_NGRAM, _IMAGE_WINDOW, _PDF_WINDOW = 20, 90, 50
+_NGRAM = 20
+_IMAGE_WINDOW = 90
+_PDF_WINDOW = 50
 # A region's label and its box. One that the token limit cut short has no end.
 _REGION = re.compile(r"<\|ref\|>[^<]*(<\|/ref\|>(<\|det\|>[^<]*(<\|/det\|>\n?|\Z))?|\Z)")
 

@@ -67,19 +67,24 @@ class Encoding:
 
     @staticmethod
     def read(outputs: Outputs) -> "Encoding":
-        counts = outputs["row_counts"].tolist(), outputs["num_input_tokens"].tolist()
-        return Encoding(outputs["output"], *counts, outputs["offsets"], outputs["labels"].tolist())
+        return Encoding(
+            output=outputs["output"],
+            row_counts=outputs["row_counts"].tolist(),
+            num_input_tokens=outputs["num_input_tokens"].tolist(),
+            offsets=outputs["offsets"],
+            labels=outputs["labels"].tolist(),
+        )
 
     @staticmethod
     def join(parts: Sequence["Encoding"]) -> "Encoding":
         if len(parts) == 1:
             return parts[0]
         return Encoding(
-            np.concatenate([part.output for part in parts]),
-            [count for part in parts for count in part.row_counts],
-            [count for part in parts for count in part.num_input_tokens],
-            np.concatenate([part.offsets for part in parts]),
-            parts[0].labels,
+            output=np.concatenate([part.output for part in parts]),
+            row_counts=[count for part in parts for count in part.row_counts],
+            num_input_tokens=[count for part in parts for count in part.num_input_tokens],
+            offsets=np.concatenate([part.offsets for part in parts]),
+            labels=parts[0].labels,
         )
 
     def per_item(self) -> list[npt.NDArray[np.float32]]:
@@ -106,7 +111,14 @@ class Classification:
         spans: list[Any] = [*map(tuple, encoding.offsets.tolist())] or [None] * len(indices)
         labels = encoding.labels
         return [
-            Classification(index, labels[row.index(max(row))], max(row), labels, row, span)
+            Classification(
+                index=index,
+                label=labels[row.index(max(row))],
+                score=max(row),
+                labels=labels,
+                scores=row,
+                span=span,
+            )
             for index, row, span in zip(indices, encoding.output.tolist(), spans, strict=True)
         ]
 

@@ -21,7 +21,7 @@ class Schema(Protocol):
 
     @property
     def is_exact(self) -> bool:
-        """True if the names are no guesses, so that a line which has them is surely the header."""
+        """True if the names were given, so that a line which has them is surely the header."""
 
     def is_header(self, cells: list[str]) -> bool: ...
 
@@ -100,7 +100,10 @@ def _parse(lines: Iterator[str], delimiter: str, is_spaced: bool) -> Iterator[Re
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
-        while (line := again.popleft() if again else next(lines, None)) is not None:
+        while True:
+            line = again.popleft() if again else next(lines, None)
+            if line is None:
+                return
             taken.append(line)
             yield line
 

@@ -13,8 +13,8 @@ from support import tiny
 from support.serving import CLI, child_of, port_flags, private_tmpfs, run_cli, serving, together
 from triptych import TimedOut, TriptychError
 from triptych.calls import RETRIED
-from triptych.launcher.ports import Ports
 from triptych.launcher.reloading import reload_export
+from triptych.servers.ports import Ports
 from triptych.transport.connection import explain
 from triptych_contract.manifest import exports_in
 from triptych_export import checkpoint

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from support.serving import file_of, serving
-from triptych.launcher.ports import Ports
+from triptych.servers.ports import Ports
 
 # Each process may have 4 GiB of data, which counts what it only reserves.
 LIMITED = ["sh", "-c", 'ulimit -Sn 1024 && ulimit -d 4194304 && exec "$@"', "sh"]

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from support.serving import serving
-from triptych.launcher.ports import API_PORT, Ports
+from triptych.servers.ports import API_PORT, Ports
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import pytest
 
 from support import manual
 from support.serving import is_ready, port_flags, served, wait_until
-from triptych.launcher.ports import Ports
+from triptych.servers.ports import Ports
 from triptych_export.samples import drawings
 
 pytestmark = pytest.mark.install

@@ -10,7 +10,7 @@ from support.serving import (
     run_cli,
 )
 from triptych import Client, InvalidRequest, TriptychError
-from triptych.launcher.ports import Ports
+from triptych.servers.ports import Ports
 
 
 def test_generate_and_embed_commands(small, tmp_path):

@@ -10,7 +10,7 @@ from support.pretend_gpu import pretending_copy
 from support.serving import is_ready, served, serving, wait_until
 from triptych import Client, InternalError
 from triptych.launcher.binary import triton_command
-from triptych.launcher.ports import Ports
+from triptych.servers.ports import Ports
 from triptych_export.export import ExportOptions, export
 
 pytestmark = pytest.mark.slow

@@ -15,7 +15,7 @@ from PIL import Image
 from support.serving import Served, child_of, is_ready, port_flags, run_cli, serving, wait_until
 from triptych import Client, TriptychError
 from triptych.launcher.binary import triton_command
-from triptych.launcher.ports import API_PORT, Ports
+from triptych.servers.ports import API_PORT, Ports
 
 
 def alive(process):

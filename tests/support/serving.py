@@ -18,10 +18,10 @@ import psutil
 import pytest
 
 from triptych import Client
-from triptych.front.access import Access
-from triptych.launcher.ports import Ports
 from triptych.launcher.process import TritonServer
 from triptych.openai_api.running import running_api
+from triptych.servers.access import Access
+from triptych.servers.ports import Ports
 
 CLI = [sys.executable, "-m", "triptych"]
 

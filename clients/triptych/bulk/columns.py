@@ -51,7 +51,8 @@ class Columns:
 
     def roles(self, header: list[str]) -> dict[str, int]:
         found: dict[str, int] = {}
-        present, names = set(map(folded, header)), self.names
+        present = set(map(folded, header))
+        names = self.names
         scores = self.pairs == DOCUMENTS and self.text_column is None
         if scores and present & {"query", "text", *DOCUMENTS} == {"query", "text"}:
             names |= {"text": ("query",), "pair": ("text",)}  # Beside a query, it is the document.
@@ -66,7 +67,7 @@ class Columns:
                 found[role] = places[0]
         return found
 
-    def guessed(self, header: list[str], roles: dict[str, int]) -> str | None:
+    def ambiguous_choice(self, header: list[str], roles: dict[str, int]) -> str | None:
         """The text's column, if it is not named `text` and another could have been meant."""
         if self.is_exact or "text" not in roles or len(header) == len(roles):
             return None
@@ -91,4 +92,11 @@ class Columns:
         error = None if texts else "the row has no text"
         if "pair" in values and "pair" not in texts:
             error = "the row has no second text"
-        return Row(texts.get("text"), image, texts.get("pair"), values.get("id"), line, error)
+        return Row(
+            text=texts.get("text"),
+            image=image,
+            pair=texts.get("pair"),
+            id=values.get("id"),
+            line=line,
+            error=error,
+        )

@@ -26,7 +26,7 @@ _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     """`kind` is text, csv or jsonl; by default, what the file's name says.
 
     `tell` is given what the user should know: a column or a code page that was assumed, and
@@ -96,8 +96,8 @@ class Source:
             roles = columns.roles(table.header)
         except TriptychError as error:
             raise TriptychError(f"{self}: {error}") from None
-        if guess := columns.guessed(table.header, roles):
-            self._tell_guess(guess)
+        if column := columns.ambiguous_choice(table.header, roles):
+            self._name_the_column(column)
         blank_lines: list[int] = []
         # A cleared record keeps its place if any record follows it. Spreadsheets leave many of
         # them below the data.
@@ -119,7 +119,7 @@ class Source:
 
     def _read_objects(self, lines: Iterable[str]) -> Iterator[Row]:
         columns = self._columns
-        guesses: set[str] = set()
+        named: set[str] = set()
         for record in read_json_lines(lines, str(self)):
             if record.error:
                 yield Row(line=record.line, error=f"this is {record.error}")
@@ -136,14 +136,14 @@ class Source:
             except TriptychError as error:
                 yield Row(line=record.line, error=str(error))
                 continue
-            guess = columns.guessed(keys, roles)
-            if guess and guess not in guesses:
-                guesses.add(guess)
-                self._tell_guess(guess)
+            column = columns.ambiguous_choice(keys, roles)
+            if column and column not in named:
+                named.add(column)
+                self._name_the_column(column)
             values = {role: record.value[keys[at]] for role, at in roles.items()}
             yield columns.row(values, record.line)
 
-    def _tell_guess(self, column: str) -> None:
+    def _name_the_column(self, column: str) -> None:
         self.tell(f"{self}: the text is read from {quote(column)}; --column chooses another")
 
     def _tell_empty_lines(self, numbers: list[int]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from triptych.bulk.ordered import in_order
-from triptych.bulk.reading import Source
+from triptych.bulk.reading import RowSource
 from triptych.bulk.resuming import Output
 from triptych.bulk.rows import Row
 from triptych.bulk.writing import Printer, Result
@@ -26,7 +26,7 @@ Answers = list[tuple[Row, Result | str]]
 
 
 @dataclass(frozen=True)
-class Job:
+class BulkJob:
     """`command` and the export are all that decides the results, beside the rows."""
 
     command: str
@@ -36,14 +36,12 @@ class Job:
     concurrency: int
 
 
-def run(job: Job, source: Source | list[Row], out: Path | None, as_json: bool) -> bool:
+def run(job: BulkJob, source: RowSource | list[Row], out: Path | None, as_json: bool) -> bool:
     """True if every row got its result."""
     total = len(source) if isinstance(source, list) else source.count()
-    rows, printer, label = (
-        iter(source),
-        Printer(as_json),
-        "" if isinstance(source, list) else source,
-    )
+    rows = iter(source)
+    printer = Printer(as_json)
+    label = "" if isinstance(source, list) else source
     with ExitStack() as stack:
         output = None
         if out:
@@ -105,14 +103,14 @@ def _place(index: int, row: Row) -> dict[str, Any]:
     return {"index": index} | {key: value for key, value in known.items() if value is not None}
 
 
-def _batches(rows: Iterable[Row], job: Job) -> Iterator[list[Row]]:
+def _batches(rows: Iterable[Row], job: BulkJob) -> Iterator[list[Row]]:
     for (_, no_image, *_), alike in groupby(rows, lambda row: row.shape):
         size = job.batch_size if no_image else min(job.batch_size, _MOST_IMAGES)
         while batch := list(islice(alike, size)):
             yield batch
 
 
-def _answers(job: Job, rows: Sequence[Row]) -> Answers:
+def _answers(job: BulkJob, rows: Sequence[Row]) -> Answers:
     """A batch that is refused for an item is divided until the rows at fault stand alone."""
     if rows[0].error:
         return [(row, row.error or "") for row in rows]

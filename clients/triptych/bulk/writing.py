@@ -49,7 +49,8 @@ class Printer:
     def write(self, place: dict[str, Any], result: Result | str) -> None:
         plain = [""]
         if not isinstance(result, str):
-            plain = [f"{place['index']}\t" * result.numbered + line for line in result.lines]
+            prefix = f"{place['index']}\t" if result.numbered else ""
+            plain = [prefix + line for line in result.lines]
         for line in _as_json(place, result) if self._as_json else plain:
             print(line)
 

@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from triptych.cli.server_options import Hosts, Port, ServerKey, access_for
-from triptych.launcher.ports import API_PORT, Ports
 from triptych.progress import say
+from triptych.servers.ports import API_PORT, Ports
 
 
 def api(

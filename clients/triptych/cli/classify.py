@@ -61,7 +61,8 @@ def classify(
         records = [
             {k: v for k, v in one.items() if v is not None and k != "index"} for one in fields
         ]
-        if len(found) == 1 and (one := found[0]).span is None:
+        if len(found) == 1 and found[0].span is None:
+            (one,) = found
             return Result(
                 records,
                 [f"{one_line(one.label)}\t{one.score:.4f}"],
@@ -86,7 +87,8 @@ def classify(
     with Client(url, api_key=api_key) as client:
         source = bulk.source(paired(texts, image), client, model, PAIRS)
         if pair:
-            if len(firsts := list(source)) not in (1, len(pair)):
+            firsts = list(source)
+            if len(firsts) not in (1, len(pair)):
                 raise TriptychError(f"there are {len(pair)} of --pair for {len(firsts)} items")
             source = [
                 dataclasses.replace(firsts[n % len(firsts)], pair=one) for n, one in enumerate(pair)

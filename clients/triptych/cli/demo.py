@@ -7,8 +7,8 @@ import numpy as np
 from typer import Option
 
 from triptych.client import Client
-from triptych.launcher.ports import Ports
 from triptych.progress import say
+from triptych.servers.ports import Ports
 from triptych.wire import image_bytes
 
 
@@ -25,7 +25,8 @@ def demo(
     from triptych_export.samples.drawings import stop_sign
 
     picture = image_bytes(image or stop_sign())
-    repositories, ports = list(resolve([repository])), Ports.free()
+    repositories = list(resolve([repository]))
+    ports = Ports.free()
     say("Starting Triton")
     with TritonServer(repositories, ports), Client(ports.url(ports.grpc)) as client:
         print(f"Picture:    {image or 'a drawing of a stop sign'}")

@@ -93,7 +93,8 @@ def generate(
         return [Result([fields], [answer.text])]
 
     with Client(url, api_key=api_key) as client:
-        source = bulk.source([Row(prompt, image)] * alone, client, model)
+        given = [Row(prompt, image)] if alone else []
+        source = bulk.source(given, client, model)
         if not alone or out or as_json:
             command = ("generate", model, arguments(Row()))
             return bulk.run(source, client.model(model), ask, command, 1, concurrency)

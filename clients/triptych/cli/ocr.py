@@ -32,7 +32,7 @@ def ocr(
     prompt: Annotated[
         str, Option(show_default=False, help="Default: to Markdown.")
     ] = reading.PROMPT,
-    max_tokens: Annotated[int, Option(min=1, help="A page's, if the context has room.")] = 8192,
+    max_tokens: Annotated[int, Option(min=1, help="A page's, within the context.")] = 8192,
     dpi: Annotated[int, Option(min=18, max=1200, help="For a PDF's pages.")] = 144,
     concurrency: Annotated[int, Option(min=1, max=256, help="Pages at once.")] = 8,
     as_json: Json = False,
@@ -70,7 +70,9 @@ def ocr(
                 say(f"error: {page}: {answer}")
             elif answer.finish_reason == "length":
                 say(f"warning: {page}: cut short after {answer.num_output_tokens} tokens")
-            text = _json(page, answer) if as_json else "\n" * bool(index) + _markdown(page, answer)
+            if index and not as_json:
+                print(file=output)
+            text = _json(page, answer) if as_json else _markdown(page, answer)
             print(text, file=output, flush=True)
             advance(1)
     if out and replacement:

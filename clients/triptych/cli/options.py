@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from triptych.bulk import running
-from triptych.bulk.reading import STDIN, Source, holds_images, names_an_image
+from triptych.bulk.reading import STDIN, RowSource, holds_images, names_an_image
 from triptych.bulk.replacing import refuse_to_overwrite
 from triptych.bulk.rows import Row
 from triptych.client import Client
@@ -53,7 +53,8 @@ def texts_from(arguments: list[str], file: Path | None) -> list[str]:
         raise TriptychError("give the text as an argument or with --input, not both")
     if holds_images(file):
         raise TriptychError(f"--input takes a list of files; give {file} as an argument")
-    if not (lines := [line for line in read_text(file).split("\n") if line.strip()]):
+    lines = [line for line in read_text(file).split("\n") if line.strip()]
+    if not lines:
         raise TriptychError(f"{file} has no text in it")
     return lines
 
@@ -79,7 +80,7 @@ class Bulk:
 
     def source(
         self, given: list[Row], client: Client, model: str, pairs: tuple[str, ...] = ()
-    ) -> Source | list[Row]:
+    ) -> RowSource | list[Row]:
         """The arguments; or else the file; or else standard input."""
         refuse_file_names(row.text for row in given)
         if self.out:
@@ -92,7 +93,7 @@ class Bulk:
                 raise TriptychError("give the text as an argument or with --input, not both")
             if holds_images(self.file):
                 raise TriptychError("give the pictures with --image or with --input, not both")
-            rows = list(Source(self.file, self.kind, self.column, pairs, images=False))
+            rows = list(RowSource(self.file, self.kind, self.column, pairs, images=False))
             _check_paired(len(rows), len(given))
             return [replace(row, image=one.image) for row, one in zip(rows, given, strict=True)]
         if not (given or self.file) and sys.stdin.isatty():
@@ -101,18 +102,24 @@ class Bulk:
             return given
         # To a model that reads no images, a column of file names is just another column.
         reads_images = client.model(model).reads_images
-        return Source(self.file or STDIN, self.kind, self.column, pairs, images=reads_images)
+        return RowSource(
+            path=self.file or STDIN,
+            kind=self.kind,
+            column=self.column,
+            pairs=pairs,
+            images=reads_images,
+        )
 
     def run(
         self,
-        source: Source | list[Row],
+        source: RowSource | list[Row],
         info: ModelInfo,
         ask: running.Ask,
         command: object,
         batch_size: int = _BATCH_ROWS,
         concurrency: int = _BATCHES_AT_ONCE,
     ) -> None:
-        job = running.Job(ascii(command), info.export_id, ask, batch_size, concurrency)
+        job = running.BulkJob(ascii(command), info.export_id, ask, batch_size, concurrency)
         if not running.run(job, source, self.out, self.as_json):
             raise Exit(1)
 

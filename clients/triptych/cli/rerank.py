@@ -50,7 +50,7 @@ def rerank(
         raise TriptychError("give a query, then documents as arguments or with --input")
     query, *documents = texts
     refuse_file_names([query])
-    bulk = Bulk(input_file, kind, column, None, as_json)
+    bulk = Bulk(file=input_file, kind=kind, column=column, out=None, as_json=as_json)
     with Client(url, api_key=api_key) as client:
         source = bulk.source(list(map(Row, documents)), client, model, DOCUMENTS)
         rows = list(source)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from triptych.cli.options import Set
 from triptych.cli.server_options import Hosts, Port, ServerKey, access_for
-from triptych.launcher.ports import API_PORT, Ports
+from triptych.servers.ports import API_PORT, Ports
 from triptych_contract.settings import parse_settings
 
 
@@ -36,11 +36,12 @@ def serve(
 
     Example: triptych serve starter
     """
-    from triptych.launcher.draining import Drain
     from triptych.launcher.guarding import Policy
     from triptych.launcher.supervisor import serve
+    from triptych.servers.draining import Drain
 
-    ports, changes = Ports(host, http_port, grpc_port, metrics_port), parse_settings(settings or [])
+    ports = Ports(host=host, http=http_port, grpc=grpc_port, metrics=metrics_port)
+    changes = parse_settings(settings or [])
     access = access_for(ports, api_key, allow_host)
     policy = Policy(access, shared_memory=allow_shared_memory, reloads=allow_reload)
     with suppress(KeyboardInterrupt):

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from triptych.front.access import Access
-from triptych.launcher.ports import Ports
+from triptych.servers.access import Access
+from triptych.servers.ports import Ports
 from triptych.transport.connection import KEY_VARIABLE, checked_key
 
 Port = Annotated[int, Option(min=1, max=65535)]

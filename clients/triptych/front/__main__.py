@@ -1,8 +1,8 @@
 """The front's process, as the supervisor starts it."""
 
 from triptych.front.app import Front
-from triptych.front.connections import http_server
-from triptych.launcher.children import inherited
+from triptych.servers.children import inherited
+from triptych.servers.connections import http_server
 
 _DRAIN_S = 2
 

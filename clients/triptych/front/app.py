@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from triptych.front import routes
-from triptych.front.access import WRONG_KEY
 from triptych.front.checking import JSON_LENGTH, CheckedBody, Checker
 from triptych.front.config import FrontConfig
 from triptych.front.refusal import Refusal, too_large
 from triptych.front.upstream import Response, Upstream
+from triptych.servers.access import WRONG_KEY
 
 Message: TypeAlias = dict[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]
@@ -83,7 +83,10 @@ class Front:
         if int(headers.get("content-length", 0)) > most:
             raise too_large(most)
         pieces, size = [], 0
-        while (message := await receive())["type"] == "http.request":
+        while True:
+            message = await receive()
+            if message["type"] != "http.request":
+                return None
             pieces.append(message["body"])
             size += len(message["body"])
             if size > most:
@@ -91,7 +94,6 @@ class Front:
             self._hold(ticket, size)
             if not message["more_body"]:
                 return b"".join(pieces)
-        return None
 
     def _hold(self, ticket: str, size: int) -> None:
         """One body alone always fits."""

@@ -183,7 +183,8 @@ def _flat_fields(text: bytes | Raw, what: str, outermost: bool = True) -> dict[s
 
 def _check_input(tensor: _Input) -> int:
     """Returns how many bytes of the binary data are this input's."""
-    name, count = quote(tensor.name), math.prod(tensor.shape)
+    name = quote(tensor.name)
+    count = math.prod(tensor.shape)
     if tensor.datatype not in _ELEMENT_BYTES:
         raise invalid(f"{name} has the unknown datatype {quote(tensor.datatype)}")
     parameters = tensor.parameters or _InputParameters()

@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from triptych.front.bodies import Check, decompress
 from triptych.front.refusal import Refusal, invalid
 from triptych.front.routes import Route
-from triptych.launcher.children import end_with_parent
+from triptych.servers.children import end_with_parent
 from triptych_contract.errors import quote
 
 JSON_LENGTH = "inference-header-content-length"
@@ -33,7 +33,7 @@ class CheckedBody:
 class Checker:
     """A parser holds the interpreter's lock, so a thread would stall the event loop as well.
 
-    So would a `ProcessPoolExecutor`, which pickles a body. It also needs room in /dev/shm.
+    So would a `ProcessPoolExecutor`, which pickles a body. It also needs space in /dev/shm.
     """
 
     def __init__(self, max_bytes: int) -> None:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from triptych.front.access import Access
-from triptych.launcher.ports import Ports
+from triptych.servers.access import Access
+from triptych.servers.ports import Ports
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ def find_route(routes: list[Route], method: str, path: str) -> Route:
     for pattern, reason in _CLOSED.items():
         if re.fullmatch(pattern, path):
             raise Refusal(403, reason)
-    if (model := re.match("/v2/models/([^/]+)", path)) and not re.fullmatch(_NAME, model[1]):
+    model = re.match("/v2/models/([^/]+)", path)
+    if model and not re.fullmatch(_NAME, model[1]):
         raise Refusal(404, f"Request for unknown model: {quote(model[1])} is not found")
     raise Refusal(404, f"there is no route {quote(path)}")

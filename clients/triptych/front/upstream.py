@@ -71,7 +71,8 @@ class Upstream:
         try:
             writer.writelines([f"{method} {path} HTTP/1.1\r\n{lines}\r\n".encode(), *body])
             while not response.complete:
-                if not (data := await reader.read(_READ_BYTES)):
+                data = await reader.read(_READ_BYTES)
+                if not data:
                     raise ConnectionResetError("Triton closed the connection")
                 response.parser.feed_data(data)
                 if response.has_news:

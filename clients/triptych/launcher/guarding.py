@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from triptych.front.access import Access
+from triptych.servers.access import Access
 from triptych.transport.connection import GRPC_KEY_NAME
 
 _FOR_CALLERS = ("metadata", "inference", "model-config", "statistics")
@@ -26,7 +26,8 @@ class Policy:
 
         Its gRPC port is the public one, and there a route is closed by asking for that secret.
         """
-        opened, closed = list(_FOR_CALLERS), list(_NEVER_OPEN)
+        opened = list(_FOR_CALLERS)
+        closed = list(_NEVER_OPEN)
         (opened if self.shared_memory else closed).append(_SHARED_MEMORY)
         # The group has the index too. Unless it may reload, Triton refuses the rest by itself.
         (closed if self.reloads else opened).append(_REPOSITORY)
@@ -52,7 +53,8 @@ def hide_secrets(pid: int, flags: Iterable[str]) -> None:
         arguments_at = int(fields[45])  # proc(5) calls it arg_start.
         command_line = Path(f"/proc/{pid}/cmdline").read_bytes()
         for flag in flags:
-            if "-restricted-" in flag and (flag_at := command_line.find(flag.encode())) >= 0:
+            flag_at = command_line.find(flag.encode())
+            if "-restricted-" in flag and flag_at >= 0:
                 secret = flag.split("=", 2)[2]
                 memory.seek(arguments_at + flag_at + len(flag) - len(secret))
                 memory.write(b"*" * len(secret))

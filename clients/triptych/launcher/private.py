@@ -6,7 +6,7 @@ import secrets
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from triptych.launcher.ports import Ports
+from triptych.servers.ports import Ports
 from triptych_contract.errors import TriptychError
 
 _PROBE_S = 2

@@ -15,16 +15,16 @@ from typing import Self
 import psutil
 
 from triptych.front.config import FrontConfig
-from triptych.front.connections import raise_open_file_limit
 from triptych.launcher.binary import triton_command
-from triptych.launcher.children import Child, end_with_parent
-from triptych.launcher.draining import Drain
 from triptych.launcher.guarding import Policy, hide_secrets
 from triptych.launcher.log import ServerLog
-from triptych.launcher.ports import Ports
 from triptych.launcher.private import PrivateHttp
 from triptych.launcher.reloading import taking_reloads
 from triptych.launcher.views import link_view
+from triptych.servers.children import Child, end_with_parent
+from triptych.servers.connections import raise_open_file_limit
+from triptych.servers.draining import Drain
+from triptych.servers.ports import Ports
 from triptych_contract.errors import TriptychError
 from triptych_contract.hang_ups import HANG_UPS_VARIABLE
 from triptych_contract.manifest import Manifest, exports_in, read_manifest
@@ -83,8 +83,14 @@ class TritonServer:
             plain = re.fullmatch(r"[\w/.-]+", tempfile.gettempdir())
             folder = tempfile.TemporaryDirectory(prefix="triptych-", dir=None if plain else "/tmp")
             scratch = Path(stack.enter_context(folder))
-            (hang_ups := scratch / "hang-ups").mkdir()
-            front = Child("the front", "triptych.front", self._front_config(hang_ups), listeners)
+            hang_ups = scratch / "hang-ups"
+            hang_ups.mkdir()
+            front = Child(
+                name="the front",
+                module="triptych.front",
+                config=self._front_config(hang_ups),
+                listeners=listeners,
+            )
             self.front = stack.enter_context(front)
             self._start(scratch, hang_ups)
             stack.callback(self._stop)
@@ -103,7 +109,8 @@ class TritonServer:
 
     def fault(self) -> str | None:
         """What has died. Triton stays ready when a stage has, and leaves its requests hanging."""
-        if (code := self._process.poll()) is not None:
+        code = self._process.poll()
+        if code is not None:
             return f"tritonserver exited with status {code}"
         dead = [stage.pid for stage in self._stages if _is_dead(stage)]
         if self._policy.reloads:  # Stages then come and go.
@@ -112,7 +119,8 @@ class TritonServer:
 
     def _dead_for(self, seconds: float) -> list[int]:
         """Triton reaps at once the stages that it ends itself. One that died stays a zombie."""
-        now, dead = time.monotonic(), filter(_is_dead, psutil.Process(self.pid).children())
+        now = time.monotonic()
+        dead = filter(_is_dead, psutil.Process(self.pid).children())
         self._dead_since = {stage.pid: self._dead_since.get(stage.pid, now) for stage in dead}
         return [pid for pid, since in self._dead_since.items() if now - since > seconds]
 
@@ -142,7 +150,8 @@ class TritonServer:
         # Triton starts each stage through a shell, with its paths unquoted. So it is shown only
         # links with plain names, never a user's path.
         for index, repository in enumerate(self._repositories):
-            link_view(link := scratch / f"repository-{index}", repository, self._settings)
+            link = scratch / f"repository-{index}"
+            link_view(link, repository, self._settings)
             self._links[str(link)] = str(repository)
             command.append(f"--model-repository={link}")
         command += [

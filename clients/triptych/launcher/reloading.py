@@ -13,8 +13,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from triptych.launcher.ports import Ports
 from triptych.launcher.private import PrivateHttp
+from triptych.servers.ports import Ports
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
 

@@ -19,7 +19,8 @@ def resolve(arguments: Sequence[str], settings: Choices | None = None) -> dict[P
     """Each repository, with the names of its exports."""
     found: dict[Path, list[str]] = {}
     for repository in dict.fromkeys(_repository(argument, settings) for argument in arguments):
-        for name in (names := exports_in(repository)):
+        names = exports_in(repository)
+        for name in names:
             manifest = read_manifest(repository, name)
             _check_models(repository, manifest)
             check_settings(manifest, settings_for(manifest, settings))

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from triptych.launcher.children import Child, Restarts
-from triptych.launcher.draining import DRAIN_SIGNAL, Drain
 from triptych.launcher.guarding import Policy
-from triptych.launcher.ports import API_PORT, Ports
 from triptych.launcher.process import TritonServer
 from triptych.launcher.repositories import resolve
+from triptych.servers.children import Child, Restarts
+from triptych.servers.draining import DRAIN_SIGNAL, Drain
+from triptych.servers.ports import API_PORT, Ports
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import read_manifest
 from triptych_contract.serving import settings_for
@@ -36,13 +36,21 @@ def serve(
 
     With an `api_port` of 0 there is no API.
     """
-    policy, drain = policy or Policy(), drain or Drain()
+    policy = policy or Policy()
+    drain = drain or Drain()
     with ExitStack() as stack:
         api, address = None, ""
         if api_port:
             listener = stack.enter_context(_api_listener(ports, api_port))
             config = ports.url(ports.grpc), policy.access
-            api = stack.enter_context(Child("the API", "triptych.openai_api", config, [listener]))
+            api = stack.enter_context(
+                Child(
+                    name="the API",
+                    module="triptych.openai_api",
+                    config=config,
+                    listeners=[listener],
+                )
+            )
             drain = replace(drain, begin=partial(api.signal, DRAIN_SIGNAL))
             address = f", API http://{ports.url(api_port)}"
         _supervise(arguments, ports, settings, policy, drain, api, address)
@@ -77,7 +85,13 @@ def _supervise(
     restarts = Restarts()
     while True:
         say("Starting Triton")
-        with TritonServer(list(repositories), ports, settings, policy, drain) as server:
+        with TritonServer(
+            repositories=list(repositories),
+            ports=ports,
+            settings=settings,
+            policy=policy,
+            drain=drain,
+        ) as server:
             names = ", ".join(
                 f"{name} ({runtime} on {' and '.join(server.log.devices(name))})"
                 for name, runtime in runtimes.items()
@@ -86,11 +100,13 @@ def _supervise(
                 f"Ready: {names} on HTTP {ports.url(ports.http)}, gRPC {ports.url(ports.grpc)}, "
                 f"metrics {ports.url(ports.metrics)}{api_address}"
             )
-            while not (fault := server.fault()):
+            fault = server.fault()
+            while not fault:
                 server.front.keep_alive()
                 if api:
                     api.keep_alive()
                 time.sleep(_POLL_S)
+                fault = server.fault()
         restarts.count(fault)
         say(f"Restarting, because {fault}")
 

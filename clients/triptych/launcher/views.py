@@ -26,7 +26,8 @@ def link_view(view: Path, repository: Path, overrides: Choices) -> None:
         if entry.name not in counts:
             (view / entry.name).symlink_to(entry)
             continue
-        (model := view / entry.name).mkdir()
+        model = view / entry.name
+        model.mkdir()
         (model / "1").symlink_to(entry / "1")
         config = (entry / "config.pbtxt").read_text()
         changed = re.sub(r"(?<=KIND_CPU count: )\d+", str(counts[entry.name]), config)

@@ -3,9 +3,9 @@
 import signal
 import threading
 
-from triptych.launcher.children import inherited
-from triptych.launcher.draining import DRAIN_SIGNAL
 from triptych.openai_api.running import api_server
+from triptych.servers.children import inherited
+from triptych.servers.draining import DRAIN_SIGNAL
 
 
 def main() -> None:

@@ -13,13 +13,13 @@ from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 
-from triptych.front.access import Access
 from triptych.openai_api import generating, pooling
 from triptych.openai_api.errors import add_error_handlers, as_json, refusal
 from triptych.openai_api.guard import STATIC, Guard
 from triptych.openai_api.schemas import MAX_ITEMS
 from triptych.openai_api.upstream import Triton, Upstream, WholeRequests
 from triptych.results import ModelInfo
+from triptych.servers.access import Access
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "

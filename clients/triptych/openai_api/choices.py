@@ -83,7 +83,9 @@ class TextChoice:
         self._offset = 0 if echo or not isinstance(prompt, str) else len(prompt)
 
     def __call__(self, piece: Generation) -> dict[str, Any]:
-        text, echo, self._echo = piece.text, self._echo, False
+        text = piece.text
+        echo = self._echo
+        self._echo = False
         if echo:
             # What the model read, where the server says so, since the offsets count from that.
             text = f"{self._prompt if piece.prompt_text is None else piece.prompt_text}{text}"
@@ -136,7 +138,9 @@ class ChatChoice:
         }
 
     def _scores(self, piece: Generation) -> list[dict[str, Any]]:
-        own_bytes, top_bytes, scores = piece.token_bytes or [], piece.top_token_bytes or [], []
+        own_bytes = piece.token_bytes or []
+        top_bytes = piece.top_token_bytes or []
+        scores = []
         for at, (own, others) in enumerate(_scored(piece)):
             asked = enumerate(others[: self._num_top])
             top = [_with_bytes(other, top_bytes[at][place]) for place, other in asked]

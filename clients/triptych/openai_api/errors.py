@@ -21,7 +21,7 @@ _STATUSES = {
 
 def as_json(values: Any, status: int = 200, **headers: str) -> Response:
     """Quicker than FastAPI's own encoder, which visits every number of an embedding."""
-    return Response(orjson.dumps(values), status, headers, "application/json")
+    return Response(orjson.dumps(values), status, headers, media_type="application/json")
 
 
 def error_body(

@@ -60,7 +60,9 @@ def each_input(given: schemas.Inputs, name: str, most: int) -> list[Any]:
 @router.post("/v1/completions")
 async def completions(body: schemas.Completion, triton: Triton) -> Response:
     model = await triton.model_for(body, "generate")
-    count, echo, scored = body.n or 1, bool(body.echo), body.logprobs is not None
+    count = body.n or 1
+    echo = bool(body.echo)
+    scored = body.logprobs is not None
     given = each_input(body.prompt, "prompt", schemas.MAX_CHOICES // count)
     if echo:
         _check_echo(count * sum(map(len, given)))
@@ -74,7 +76,13 @@ async def completions(body: schemas.Completion, triton: Triton) -> Response:
         and (scored or body.max_tokens == 0 or not isinstance(given[0], str)),
     }
     choices = [
-        TextChoice(index, given[index // count], echo, body.logprobs, body.prompt_logprobs)
+        TextChoice(
+            index=index,
+            prompt=given[index // count],
+            echo=echo,
+            num_top=body.logprobs,
+            num_prompt_top=body.prompt_logprobs,
+        )
         for index in range(len(given) * count)
     ]
     names = {"top_logprobs": "logprobs", "prompt_logprobs": "echo"}
@@ -85,9 +93,11 @@ async def completions(body: schemas.Completion, triton: Triton) -> Response:
 @router.post("/v1/chat/completions")
 async def chat(body: schemas.Chat, triton: Triton) -> Response:
     model = await triton.model_for(body, "generate")
-    limit, names = body.max_tokens, {}
+    limit = body.max_tokens
+    names = {}
     if body.max_completion_tokens is not None:
-        limit, names = body.max_completion_tokens, {"max_tokens": "max_completion_tokens"}
+        limit = body.max_completion_tokens
+        names = {"max_tokens": "max_completion_tokens"}
     scored = bool(body.logprobs or body.top_logprobs)
     options = {
         "messages": body.messages,
@@ -98,14 +108,22 @@ async def chat(body: schemas.Chat, triton: Triton) -> Response:
         "logprobs": scored,
         "top_logprobs": body.top_logprobs,
     }
-    num_top, echoed = (body.top_logprobs or 0) if scored else None, body.echoed()
+    num_top = (body.top_logprobs or 0) if scored else None
+    echoed = body.echoed()
     _check_echo((body.n or 1) * len(echoed))
     choices = [
-        ChatChoice(index, bool(body.stream), echoed, num_top) for index in range(body.n or 1)
+        ChatChoice(index=index, stream=bool(body.stream), echoed=echoed, num_top=num_top)
+        for index in range(body.n or 1)
     ]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     head = envelope("chatcmpl", kind, model)
-    return await _answer(triton, body, _Plan(model, head, [None], options, choices, names))
+    return await _answer(
+        triton,
+        body,
+        _Plan(
+            model=model, head=head, prompts=[None], options=options, choices=choices, names=names
+        ),
+    )
 
 
 def _inputs(body: schemas.Generating, plan: _Plan) -> dict[str, Any]:
@@ -137,7 +155,8 @@ def _check_echo(num_chars: int) -> None:
 
 def _check_logprobs(plan: _Plan, inputs: dict[str, Any]) -> None:
     """Counts the most that there can be, taking each character of a prompt for a token."""
-    context_tokens, num_tokens = plan.model.context_tokens, 0
+    context_tokens = plan.model.context_tokens
+    num_tokens = 0
     for prompt in plan.prompts:
         length = inputs["max_tokens"] if inputs["logprobs"] else 0
         if inputs.get("prompt_logprobs"):
@@ -153,7 +172,8 @@ def _check_logprobs(plan: _Plan, inputs: dict[str, Any]) -> None:
 
 
 async def _answer(triton: Upstream, body: schemas.Generating, plan: _Plan) -> Response:
-    inputs, count = _inputs(body, plan), body.n or 1
+    inputs = _inputs(body, plan)
+    count = body.n or 1
     _check_logprobs(plan, inputs)
     # A search has one answer, which is then each of its prompt's choices.
     num_samples = 1 if (body.num_beams or 1) > 1 else count
@@ -222,4 +242,9 @@ async def _answer(triton: Upstream, body: schemas.Generating, plan: _Plan) -> Re
     def ending(answers: list[Generation]) -> list[Any]:
         return [head | {"choices": [], "usage": usage(answers)}] if counted else []
 
-    return EventStream([stream(request) for request in requests], num_samples, events, ending)
+    return EventStream(
+        streams=[stream(request) for request in requests],
+        num_samples=num_samples,
+        events=events,
+        ending=ending,
+    )

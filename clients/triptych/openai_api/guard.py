@@ -7,8 +7,8 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from triptych.front.access import WRONG_KEY, Access
 from triptych.openai_api.errors import refusal
+from triptych.servers.access import WRONG_KEY, Access
 
 MAX_BODY_BYTES = 128 * 2**20
 # They hold nothing of the models', and a browser cannot put a key on them.

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from triptych.front.access import Access
-from triptych.front.connections import http_server
 from triptych.openai_api.app import make_app
+from triptych.servers.access import Access
+from triptych.servers.connections import http_server
 from triptych_contract.errors import TriptychError
 
 _DRAIN_S = 5

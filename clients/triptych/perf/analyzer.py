@@ -27,7 +27,8 @@ def find_analyzer() -> tuple[str, dict[str, str]]:
     if installed := shutil.which("perf_analyzer"):
         return installed, dict(os.environ)
     folder = cache_folder() / "perf_analyzer"
-    if not (program := folder / "perf_analyzer").exists():
+    program = folder / "perf_analyzer"
+    if not program.exists():
         _download(program)
     package = importlib.util.find_spec("pytriton")
     assert package
@@ -50,7 +51,8 @@ def _download(program: Path) -> None:
         for wheel in Path(scratch).glob("*.whl"):
             with zipfile.ZipFile(wheel) as archive:
                 if names := [n for n in archive.namelist() if n.endswith("/perf_analyzer")]:
-                    (part := Path(scratch, "program")).write_bytes(archive.read(names[0]))
+                    part = Path(scratch, "program")
+                    part.write_bytes(archive.read(names[0]))
                     part.chmod(0o755)
                     part.replace(program)
                     return
@@ -67,18 +69,16 @@ def sweep(
     requests: int,
 ) -> list[dict[str, float]]:
     """`requests` is each client's share. A stream's latency runs to its last piece."""
-    (program, environment), points = find_analyzer(), []
+    program, environment = find_analyzer()
+    points = []
     for clients in levels:
         with tempfile.TemporaryDirectory() as scratch:
             command = [program, "-m", model, "-u", url, "-i", "grpc", "--input-data", str(inputs)]
             command += ["-H", f"{GRPC_KEY_HEADER}:{key}"]
-            command += ["--async", "--streaming"] * streams
-            command += [
-                "--concurrency-range",
-                str(clients),
-                "-f",
-                report := f"{scratch}/report.csv",
-            ]
+            if streams:
+                command += ["--async", "--streaming"]
+            report = f"{scratch}/report.csv"
+            command += ["--concurrency-range", str(clients), "-f", report]
             command += ["--request-count", str(requests * clients)]
             try:
                 done = subprocess.run(

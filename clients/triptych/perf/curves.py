@@ -3,16 +3,17 @@
 import json
 import secrets
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from triptych.front.access import Access
 from triptych.launcher.guarding import Policy
-from triptych.launcher.ports import Ports
 from triptych.launcher.process import TritonServer
 from triptych.launcher.repositories import resolve
 from triptych.perf.analyzer import sweep
+from triptych.servers.access import Access
+from triptych.servers.ports import Ports
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError
 
@@ -26,14 +27,15 @@ Curves = dict[str, list[dict[str, float]]]
 
 
 def run_perf(sources: Sequence[str], levels: Sequence[int], requests: int, out: Path) -> Curves:
-    repositories, ports, curves = resolve(sources), Ports.free(), {}
-    runs = [
-        (name, workload, path)
-        for repository, names in repositories.items()
-        for name in names
-        for workload in layout.PERF_WORKLOADS
-        if (path := layout.perf_input_path(repository, name, workload)).exists()
-    ]
+    repositories = resolve(sources)
+    ports = Ports.free()
+    curves = {}
+    runs = []
+    for repository, names in repositories.items():
+        for name, workload in product(names, layout.PERF_WORKLOADS):
+            path = layout.perf_input_path(repository, name, workload)
+            if path.exists():
+                runs.append((name, workload, path))
     if not runs:
         raise TriptychError(
             "these exports have no input files for perf_analyzer; export them again"
@@ -42,14 +44,18 @@ def run_perf(sources: Sequence[str], levels: Sequence[int], requests: int, out: 
     # Not the user's own key, since perf_analyzer takes it on its command line.
     key = secrets.token_hex()
     # The input files' few pictures come round again.
-    with TritonServer(list(repositories), ports, {"image_cache_bytes": 0}, Policy(Access(key))):
+    with TritonServer(
+        repositories=list(repositories),
+        ports=ports,
+        settings={"image_cache_bytes": 0},
+        policy=Policy(Access(key)),
+    ):
         for name, workload, path in runs:
-            role, count = (
-                layout.PERF_WORKLOADS[workload],
-                requests * _MORE_REQUESTS.get(workload, 1),
-            )
+            role = layout.PERF_WORKLOADS[workload]
+            count = requests * _MORE_REQUESTS.get(workload, 1)
             points = sweep(ports.url(ports.grpc), key, name + role, path, not role, levels, count)
-            curves[title := f"{name}: {workload}"] = points
+            title = f"{name}: {workload}"
+            curves[title] = points
             for point in points:
                 print(f"{title:<32}{_LINE.format(**point)}", flush=True)
     (out / "perf.json").write_text(json.dumps(curves, indent=2) + "\n")
@@ -60,10 +66,8 @@ def run_perf(sources: Sequence[str], levels: Sequence[int], requests: int, out: 
 def _draw(curves: Curves, path: Path) -> None:
     figure = Figure((4.2 * len(curves), 3.6), layout="constrained")
     for index, (title, points) in enumerate(curves.items(), 1):
-        axes, rates = (
-            figure.add_subplot(1, len(curves), index),
-            [one["requests_per_s"] for one in points],
-        )
+        axes = figure.add_subplot(1, len(curves), index)
+        rates = [one["requests_per_s"] for one in points]
         for share, style in (("p50", "o-"), ("p99", ".:")):
             axes.plot([one[f"{share}_ms"] for one in points], rates, style, label=share)
         for one in points:

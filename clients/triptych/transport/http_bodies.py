@@ -38,8 +38,9 @@ def infer_body(request: Any) -> dict[str, Any]:
 def read_infer(body: bytes, headers: Mapping[str, str]) -> Outputs:
     at, outputs = int(headers.get(_HEADER_LENGTH, len(body))), {}
     for one in json.loads(body[:at])["outputs"]:
-        raw = body[at : (at := at + one.get("parameters", {}).get("binary_data_size", 0))]
-        outputs[one["name"]] = read_tensor(raw, one["datatype"], one["shape"])
+        end = at + one.get("parameters", {}).get("binary_data_size", 0)
+        outputs[one["name"]] = read_tensor(body[at:end], one["datatype"], one["shape"])
+        at = end
     return outputs
 
 
@@ -48,10 +49,11 @@ def generate_body(request: Any) -> dict[str, Any]:
     for one, raw in zip(request.inputs, request.raw_input_contents, strict=True):
         if one.datatype == "BYTES":
             values[one.name] = [_as_text(one.name, item) for item in deserialize_bytes_tensor(raw)]
-        elif np.isfinite(array := read_tensor(raw, one.datatype, [-1])).all():
-            values[one.name] = array.tolist()
-        else:
+            continue
+        array = read_tensor(raw, one.datatype, [-1])
+        if not np.isfinite(array).all():
             raise InvalidRequest(f"{one.name} holds NaN or infinity")
+        values[one.name] = array.tolist()
     return {"content": json.dumps(values | _parameters(request)).encode()}
 
 

@@ -61,7 +61,8 @@ class _Base:
 
     def _checked(self, response: httpx2.Response) -> httpx2.Response:
         """Its body has been read."""
-        if (status := response.status_code) == 200:
+        status = response.status_code
+        if status == 200:
             return response
         if status == 401:
             raise self._connection.unauthorized()
@@ -100,8 +101,10 @@ class Http(_Base):
         return read_infer(response.content, response.headers)
 
     def stream(self, request: Any) -> Generator[Outputs, None, None]:
-        route, events = _route(request.model_name, "generate_stream"), Events(request)
-        start, body = time.monotonic(), generate_body(request)
+        route = _route(request.model_name, "generate_stream")
+        events = Events(request)
+        start = time.monotonic()
+        body = generate_body(request)
         with self._explained(), self._client.stream("POST", route, **body) as response:
             if response.status_code != 200:
                 response.read()
@@ -138,8 +141,10 @@ class AsyncHttp(_Base):
         return read_infer(response.content, response.headers)
 
     async def stream(self, request: Any) -> AsyncGenerator[Outputs, None]:
-        route, events = _route(request.model_name, "generate_stream"), Events(request)
-        start, body = time.monotonic(), generate_body(request)
+        route = _route(request.model_name, "generate_stream")
+        events = Events(request)
+        start = time.monotonic()
+        body = generate_body(request)
         with self._explained():
             async with self._client.stream("POST", route, **body) as response:
                 if response.status_code != 200:

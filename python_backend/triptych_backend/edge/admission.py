@@ -42,7 +42,8 @@ class Admission:
                 self._deadlines[reply] = time.monotonic() + min(limits)
 
     def check_count(self) -> None:
-        if len(self._sizes) > self._capacity + (most := self._settings.limits.max_waiting_requests):
+        most = self._settings.limits.max_waiting_requests
+        if len(self._sizes) > self._capacity + most:
             raise Overloaded(f"the queue is full (max_waiting_requests is {most}); try again later")
 
     def hold(self, reply: TritonReply, size: int) -> None:

@@ -45,7 +45,8 @@ def read_request(request: Any, known: Iterable[str], export_id: str) -> Tensors:
         parameters = json.loads(request.parameters() or "{}", strict=False)
     except ValueError:  # Triton does not escape all that it puts in this JSON.
         raise InvalidRequest("the request has parameters that are not inputs") from None
-    if (wanted := parameters.pop(EXPORT_ID, export_id)) != export_id:
+    wanted = parameters.pop(EXPORT_ID, export_id)
+    if wanted != export_id:
         raise ExportChanged(
             f"{EXPORT_ID} names another export, {quote(wanted)}; this model is now the export "
             f"{export_id}, whose answers cannot be mixed with that one's"

@@ -75,7 +75,8 @@ class MetricsPublisher:
         self._families.clear()
 
     def _metric(self, key: str, model: str) -> Any:
-        (name, _, outcome), kinds = key.partition(":"), pb_utils.MetricFamily
+        (name, _, outcome) = key.partition(":")
+        kinds = pb_utils.MetricFamily
         is_counter = name.endswith("_total") and name not in _SIZES
         kind = kinds.COUNTER if is_counter else kinds.GAUGE
         if name not in self._families:
@@ -92,11 +93,14 @@ class MetricsPublisher:
         return self._families[name].Metric(labels=labels, **buckets)
 
     def _loop(self) -> None:
-        sent, last = dict.fromkeys(self._metrics, 0), False
+        sent = dict.fromkeys(self._metrics, 0)
+        last = False
         while not last:
-            last, values = self._stop.wait(_INTERVAL_S), self._read()
+            last = self._stop.wait(_INTERVAL_S)
+            values = self._read()
             for name, metric in self._metrics.items():
-                if (seen := self._timings.get(name)) is not None:
+                seen = self._timings.get(name)
+                if seen is not None:
                     for _ in range(len(seen)):
                         metric.observe(seen.popleft())
                     continue

@@ -25,7 +25,8 @@ class AnswerCounters:
             self.counts["prompt_tokens_total"] += num_prompt
         if piece.num_output_tokens:
             self.timings["first_token_seconds"].append(piece.first_token_at - arrived_at)
-        if (later := piece.num_output_tokens - 1) > 0:
+        later = piece.num_output_tokens - 1
+        if later > 0:
             self.timings["per_token_seconds"].append(
                 (time.monotonic() - piece.first_token_at) / later
             )

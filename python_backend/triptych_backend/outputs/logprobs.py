@@ -23,7 +23,9 @@ class SampleLogprobs:
         self._texts = TokenTexts(vocabulary, options.text)
 
     def outputs(self, piece: Piece) -> Tensors:
-        texts, own_bytes, top_bytes = [], [], []
+        texts = []
+        own_bytes = []
+        top_bytes = []
         for score in piece.scores:
             is_first = self._texts.is_at_start
             top_bytes += [self._vocabulary.bytes_of(one, is_first) for one in score.top_ids]

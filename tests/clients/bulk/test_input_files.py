@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych import TriptychError
-from triptych.bulk.reading import Source
+from triptych.bulk.reading import RowSource
 
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 ENDS = st.sampled_from(["\n", "\r\n", "\r"])
@@ -31,7 +31,7 @@ def texts(alphabet):
 def read(tmp_path_factory):
     def rows(name, content, **options):
         (path := tmp_path_factory.getbasetemp() / name).write_bytes(content)
-        return list(Source(path, **options))
+        return list(RowSource(path, **options))
 
     return rows
 

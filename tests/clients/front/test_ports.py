@@ -20,8 +20,8 @@ from tritonclient.utils import InferenceServerException
 
 from support.serving import child_of, run_cli, serving, wait_until
 from triptych import Client, Unauthorized
-from triptych.front.connections import raise_open_file_limit
-from triptych.launcher.ports import Ports
+from triptych.servers.connections import raise_open_file_limit
+from triptych.servers.ports import Ports
 
 KEY = "s3cret:a=b,c"
 BEARER = {"Authorization": f"Bearer {KEY}"}

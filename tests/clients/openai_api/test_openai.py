@@ -11,7 +11,7 @@ from PIL import Image
 
 from support.oracle import Oracle
 from support.serving import api_for, file_of, wait_until
-from triptych.launcher.ports import Ports
+from triptych.servers.ports import Ports
 
 RED = Image.new("RGB", (20, 30), "red")
 PICTURE = {

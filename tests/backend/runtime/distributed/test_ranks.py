@@ -10,9 +10,9 @@ from support.serving import is_ready, run_cli, served, serving, together, wait_u
 from support.stepping import Bench
 from triptych import InternalError, TriptychError
 from triptych.launcher.guarding import Policy
-from triptych.launcher.ports import Ports
 from triptych.launcher.repositories import resolve
 from triptych.launcher.supervisor import serve
+from triptych.servers.ports import Ports
 from triptych_backend.engine.sampling import Sampling
 from triptych_contract.manifest import read_manifest
 from triptych_export.export import ExportOptions, export

@@ -59,7 +59,7 @@ def http_server(
 
 
 class _BoundedProtocol(HttpToolsProtocol):
-    """When there are too many connections, the one that has been silent longest makes room.
+    """When there are too many connections, the one that has been silent longest is closed.
 
     uvicorn's own limit would refuse the newcomer, so that idle connections could shut others out.
     `idle` holds the server's connections that have no whole request under way, in that order.
@@ -80,7 +80,7 @@ class _BoundedProtocol(HttpToolsProtocol):
         super().connection_made(transport)
         self._idle[self] = None
         if len(self.connections) > self._max_connections:
-            next(iter(self._idle))._make_room()
+            next(iter(self._idle))._evict()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._idle.pop(self, None)
@@ -129,7 +129,7 @@ class _BoundedProtocol(HttpToolsProtocol):
         self.transport.write_eof()
         self.loop.call_later(_LINGER_S, self.transport.abort)
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
         del self._idle[self]
         self.connections.discard(self)
         if not (self._refused or self.transport.is_closing()):

@@ -69,7 +69,8 @@ class Child:
         self._process.send_signal(number)
 
     def keep_alive(self) -> None:
-        if (code := self._process.poll()) is None:
+        code = self._process.poll()
+        if code is None:
             return
         self._kill()
         self._restarts.count(f"{self._name} exited with status {code}")

@@ -1,0 +1,1 @@
+"""What the front and the API share as servers: ports, access, connections and processes."""
