@@ -21,9 +21,9 @@ from triptych_contract.runtimes import TORCH
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate import reference
 from triptych_export.gate.compare import RELATIVE_ERROR
-from triptych_export.gate.verify import verify
 from triptych_export.progress import say
 from triptych_export.sources import open_source
+from triptych_export.verify import verify
 
 _NAME = "timed"
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from triptych_backend.runtime.onnx.graph import open_session
+from triptych_export.lowering.by_rows import RowProducts
 from triptych_export.lowering.cpu import CpuLowering, int8_product
 from triptych_export.lowering.writer import GraphWriter
-from triptych_export.quantization.by_rows import RowProducts
 from triptych_export.quantization.int8 import WHOLE_ROWS
 
 

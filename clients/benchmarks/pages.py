@@ -23,10 +23,11 @@ from triptych_backend.runtime.cores import usable_cores
 from triptych_contract.errors import TriptychError
 from triptych_contract.folders import cache_folder
 from triptych_export import samples
+from triptych_export.checkpoint import open_checkpoint
 from triptych_export.export import ExportOptions, export
+from triptych_export.families.deepseek.opening import open_deepseek
 from triptych_export.progress import track
 from triptych_export.samples import drawings, pages, random_weights
-from triptych_export.sources import open_source
 
 _NAME = "deepseek"
 _A4 = 1240, 1754  # At 150 dpi.
@@ -83,8 +84,7 @@ def _peer(source: Path) -> tuple[str, Reader]:
     torch.set_num_threads(usable_cores())
     types = {"fp32": torch.float32, "bf16": torch.bfloat16}
     dtype = types[precision := min(types, key=lambda name: _product_s(types[name]))]
-    reader = open_source(str(source)).page_reader
-    assert reader
+    reader, _ = open_deepseek(open_checkpoint(str(source)))
     assert reader.spec.tiling
     load = transformers.DeepseekOcr2ForConditionalGeneration.from_pretrained
     model: Any = load(source, config=reader.config, dtype=dtype)

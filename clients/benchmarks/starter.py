@@ -21,6 +21,8 @@ from triptych.launcher.process import TritonServer
 from triptych.launcher.repositories import cached_export
 from triptych.servers.ports import Ports
 from triptych_export import STARTER
+from triptych_export.families.blip2 import reference as blip2_reference
+from triptych_export.families.blip2.captioning import BridgedModel
 from triptych_export.gate import reference
 from triptych_export.progress import track
 from triptych_export.sources import open_source
@@ -84,15 +86,17 @@ def time_starter(rounds: int) -> dict[str, Any]:
 def _peer() -> Callable[[Sequence[bytes]], object]:
     """Its best case: the clients' pictures come as one batch, with no server."""
     source = open_source(STARTER)
+    assert isinstance(source, BridgedModel)
     bridge = source.bridge
-    assert bridge
     language = reference.language_model(source.language_model.checkpoint)
-    model, spec = reference.blip2(bridge, language), source.language_spec()
+    model, spec = blip2_reference.blip2(bridge, language), source.language_spec()
 
     @torch.inference_mode()
     def caption(files: Sequence[bytes]) -> object:
-        pixels = reference.pixel_values(bridge, [Image.open(io.BytesIO(one)) for one in files])
-        rows = reference.image_rows(model, pixels)
+        pixels = blip2_reference.pixel_values(
+            bridge, [Image.open(io.BytesIO(one)) for one in files]
+        )
+        rows = blip2_reference.image_rows(model, pixels)
         start = language.get_input_embeddings()(torch.full((len(rows), 1), spec.bos_id or 0))
         return language.generate(
             inputs_embeds=(embeds := torch.cat([rows, start], dim=1)),

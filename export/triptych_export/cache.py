@@ -6,11 +6,15 @@ import subprocess
 from pathlib import Path
 
 from triptych_contract.digests import digest_of
+from triptych_contract.errors import TriptychError
 from triptych_contract.folders import cache_folder
 from triptych_contract.manifest import default_name, exports_in
+from triptych_export import STARTER, STARTER_FOLDER
+from triptych_export.bridge.description import DESCRIPTION, bridge_revision
+from triptych_export.checkpoint import hub_commit
 from triptych_export.progress import say
 from triptych_export.quantization.processor import has_int8_dot_products
-from triptych_export.revisions import exporter_revision, source_revision
+from triptych_export.revisions import exporter_revision, folder_revision
 from triptych_export.staging import finish_interrupted_export
 
 _KEY_LENGTH = 12
@@ -33,6 +37,19 @@ def cached_repository(source: str, options: object) -> Path:
     repository = cache_folder() / f"{stem}-{(revision or 'unknown')[:_KEY_LENGTH]}"
     finish_interrupted_export(repository)
     return repository
+
+
+def source_revision(source: str) -> str | None:
+    """What an export of it would record now. None if the hub or a bridge's checkpoint is absent."""
+    folder = STARTER_FOLDER if source == STARTER else Path(source).expanduser()
+    if not folder.is_dir():
+        return hub_commit(source)
+    if not (folder / DESCRIPTION).is_file():
+        return folder_revision(folder)
+    try:
+        return bridge_revision(folder)
+    except TriptychError:
+        return None
 
 
 def _latest(stem: str) -> Path | None:

@@ -1,19 +1,15 @@
 """`triptych export`: a SOURCE -> models in a Triton repository."""
 
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.identity import compute_export_id
 from triptych_contract.manifest import (
-    EncoderManifest,
-    GeneratorManifest,
     Manifest,
-    MatchingManifest,
     Measurement,
     check_name,
     default_name,
@@ -27,38 +23,17 @@ from triptych_contract.runtimes import PRECISIONS, RUNTIMES, TORCH
 from triptych_contract.serving import settings_for
 from triptych_contract.settings import Choices, Settings, checked_choices
 from triptych_export import targets
-from triptych_export.encoders.part import EncoderPart
-from triptych_export.encoders.tracing import Untraceable
-from triptych_export.families.deepseek.part import PagePart
-from triptych_export.gate.checks import Gate
+from triptych_export.families.base import Check, Destination, SourceModel, Untraceable
 from triptych_export.gate.compare import CLASS_GAP, RELATIVE_ERROR
-from triptych_export.gate.encoder import EncoderGate
-from triptych_export.gate.matching import MatchingGate
 from triptych_export.gate.prompts import prompt_ids
-from triptych_export.parts import (
-    LanguagePart,
-    MatchingPart,
-    Part,
-    Recipe,
-    VisionPart,
-    precisions_to_try,
-)
+from triptych_export.parts import Part, Recipe, precisions_to_try
 from triptych_export.perf_inputs import write_perf_inputs
 from triptych_export.poolers.pooler import Pooler, PoolerOptions, read_pooler
 from triptych_export.progress import say
 from triptych_export.revisions import exporter_revision
-from triptych_export.sampling_defaults import read_sampling_defaults
-from triptych_export.sources import (
-    AnySource,
-    EncoderSource,
-    MatchingSource,
-    Source,
-    open_any_source,
-)
+from triptych_export.sources import open_any_source
 from triptych_export.staging import naming_a_full_disk, staged
 from triptych_models.splitting import check_sizes
-
-Check = Callable[[Path, Manifest], list[Measurement]]
 
 
 @dataclass(frozen=True)
@@ -103,31 +78,25 @@ def export(source_name: str, repository: Path, options: ExportOptions) -> Manife
     splits = chosen.parallel.ranks > 1
     runtime = TORCH.name if splits and options.runtime == "auto" else options.runtime
     *preferred, last = targets.candidates(runtime, options.precision)
-    source = open_any_source(source_name, trust_remote_code=options.trust_remote_code)
-    if isinstance(source, MatchingSource) and (
-        options.head or options.matryoshka or options.pooling == "step"
-    ):
-        raise TriptychError(f"{name} matches, and takes no --head, --matryoshka or --pooling step")
-    if isinstance(source, Source):
-        source = source.within(chosen.limits.context_tokens or 0)
-        spec = source.language_spec()
-        if not source.vision_spec():  # With its language model paged, nothing is left for engines.
-            preferred = [one for one in preferred if not one.language_runtime(spec)]
-    pooler = read_pooler(source.checkpoint, source.body(), options.pooler)
-    job = _Job(name, source, pooler, repository, options)
+    model = open_any_source(source_name, options.trust_remote_code)
+    model.check_pooler(name, options.pooler)
+    model = model.within(chosen.limits.context_tokens)
+    preferred = [target for target in preferred if model.gains_from(target)]
+    pooler = read_pooler(model.checkpoint, model.body(), options.pooler)
+    exporter = _Exporter(name, model, pooler, repository, options)
     for target in preferred:
         try:
-            return job.export_for(target)
+            return exporter.export_for(target)
         except TriptychError as error:
             say(f"Giving up on {target}: {error}")
     try:
-        return job.export_for(last)
+        return exporter.export_for(last)
     except Untraceable as error:
         why = f"{name} does not trace to ONNX ({error})"
         if options.precision == "int8":
             raise TriptychError(f"{why}, and the torch runtime has no int8") from error
         say(f"Falling back to the torch runtime: {why}")
-        return job.export_for(*targets.candidates(TORCH.name, options.precision))
+        return exporter.export_for(*targets.candidates(TORCH.name, options.precision))
 
 
 def refuse_another_source(repository: Path, new: Manifest) -> None:
@@ -161,42 +130,41 @@ def _with_room(one: Measurement, part: Part, recipe: Recipe, asked: str) -> Meas
     return one
 
 
-class _Job:
+class _Exporter:
     """Keeps the gate, and so the reference's answers, from one runtime to the next."""
 
     def __init__(
         self,
         name: str,
-        source: AnySource,
+        model: SourceModel,
         pooler: Pooler,
         repository: Path,
         options: ExportOptions,
     ) -> None:
         self._name = name
-        self._source = source
+        self._model = model
         self._pooler = pooler
         self._repository = repository
         self._options = options
-        self._origin = source.origin(repository)
-        self._checks: dict[str, Check] = {}
-        if isinstance(source, EncoderSource) and not options.skip_verify:
-            self._checks = {"encoder": EncoderGate(source.encoder)}
-        elif isinstance(source, MatchingSource) and not options.skip_verify:
-            self._checks = {"vision_tower": MatchingGate(source)}
-        elif isinstance(source, Source) and not options.skip_verify:
-            gate = Gate(source)
-            self._checks = dict.fromkeys(("vision_tower", "view_tower"), gate.vision)
-            self._checks["language_model"] = gate.language
+        self._origin = model.origin(repository)
+        self._checks = [] if options.skip_verify else model.checks()
 
     def export_for(self, target: targets.Target) -> Manifest:
         say(f"Exporting {self._name} with {target}")
-        source = self._source
-        manifest = self._manifest_for(target)
-        if isinstance(source, Source) and manifest.generates:
-            source.language_model.check_runtime(layout.runtime_of(manifest, "language_model"))
-            if not self._options.settings.get("context_tokens"):
-                source = source.within(targets.usual_context(manifest))
-                manifest = replace(manifest, language=source.language_spec())
+        model = self._model
+        manifest = model.manifest(
+            target,
+            name=self._name,
+            source=self._origin,
+            runtime=target.runtime,
+            build=target.build,
+            pooling=self._pooler.pooling,
+            pooler=self._pooler.spec,
+            exporter_revision=exporter_revision(),
+        )
+        if manifest.generates and not self._options.settings.get("context_tokens"):
+            model = model.within(targets.usual_context(manifest))
+            manifest = replace(manifest, language=model.language_spec())
         manifest = targets.with_settings(manifest, self._options.settings)
         settings = settings_for(manifest)
         check_ranks(manifest, settings)
@@ -223,62 +191,28 @@ class _Job:
                 (folder / path).write_text(text)
             self._pooler.write(layout.pooler_path(folder, self._name))
             write_perf_inputs(folder, manifest)
-            parts: list[Part]
-            if isinstance(source, EncoderSource):
-                insist = self._options.precision != "auto"
-                parts = [EncoderPart(source.encoder, folder, manifest, Path(scratch), insist)]
-            elif isinstance(source, MatchingSource):
-                parts = [MatchingPart(source.matching, folder, manifest)]
-            elif source.page_reader:
-                reader = PagePart(source.page_reader, folder, manifest)
-                parts = [reader, LanguagePart(source, reader, folder, manifest)]
-            else:
-                vision = VisionPart(source.bridge, folder, manifest) if source.bridge else None
-                parts = [*filter(None, [vision]), LanguagePart(source, vision, folder, manifest)]
+            destination = Destination(
+                repository=folder,
+                manifest=manifest,
+                scratch=Path(scratch),
+                precision_is_named=self._options.precision != "auto",
+            )
+            parts = model.parts(destination)
             manifest = self._check_prompts(folder, manifest)
-            for part in parts:
-                manifest = self._choose(part, folder, manifest)
+            for part, check in zip_longest(parts, self._checks):
+                manifest = self._choose(part, check, folder, manifest)
             write_manifest(manifest, folder)
             manifest = replace(manifest, export_id=compute_export_id(folder, manifest))
             write_manifest(manifest, folder)
         return manifest
 
-    def _manifest_for(self, target: targets.Target) -> Manifest:
-        """Before any graph is written or judged."""
-        source = self._source
-        shared: dict[str, Any] = {
-            "name": self._name,
-            "source": self._origin,
-            "runtime": target.runtime,
-            "build": target.build,
-            "pooling": self._pooler.pooling,
-            "pooler": self._pooler.spec,
-            "exporter_revision": exporter_revision(),
-        }
-        if isinstance(source, EncoderSource):
-            return EncoderManifest(
-                **shared, language=source.language_spec(), encoder=source.encoder.spec
-            )
-        if isinstance(source, MatchingSource):
-            return MatchingManifest(
-                **shared,
-                language=source.language_spec(),
-                vision=source.vision_spec(),
-                matching=source.matching_spec(),
-            )
-        return GeneratorManifest(
-            **shared,
-            language=source.language_spec(),
-            vision=source.vision_spec(),
-            language_runtime=target.language_runtime(source.language_spec()),
-            sampling_defaults=read_sampling_defaults(source.checkpoint),
-        )
-
     def _check_prompts(self, folder: Path, manifest: Manifest) -> Manifest:
         if self._options.skip_verify:
             return manifest
-        checkpoint, trusted = self._source.checkpoint, self._options.trust_remote_code
-        found = prompt_ids(checkpoint, folder, manifest, trusted)
+        model = self._model
+        found = prompt_ids(
+            model.checkpoint, folder, manifest, self._options.trust_remote_code, model.prompt_cases
+        )
         if not found.passed:
             raise TriptychError(
                 f"{self._name} fails the fidelity gate: the server would not read prompts as the "
@@ -286,7 +220,9 @@ class _Job:
             )
         return replace(manifest, fidelity=[found])
 
-    def _choose(self, part: Part, folder: Path, manifest: Manifest) -> Manifest:
+    def _choose(
+        self, part: Part, check: Check | None, folder: Path, manifest: Manifest
+    ) -> Manifest:
         """Write the part at the first precision that passes, and record it."""
         asked, labels = self._options.precision, dict(manifest.precisions)
         names = precisions_to_try(manifest, asked)
@@ -297,7 +233,7 @@ class _Job:
                     labels[graph] = precision.label
             tried = replace(manifest, precisions=dict(labels))
             write_manifest(tried, folder)  # The gate's ranks read it.
-            found = self._check(part.names[0], folder, tried)
+            found = _run_check(check, part.names[0], folder, tried) if check else []
             if self._options.random_weights:
                 found = [one for one in found if one.name.endswith(RELATIVE_ERROR)]
             judged = [_with_room(one, part, recipe, asked) for one in found]
@@ -320,13 +256,14 @@ class _Job:
             f"Nothing was changed; {advice}"
         )
 
-    def _check(self, graph: str, folder: Path, manifest: Manifest) -> list[Measurement]:
-        try:
-            return self._checks[graph](folder, manifest) if self._checks else []
-        except RuntimeError as error:  # Which is how torch reports CUDA's and a capture's failures.
-            if not manifest.build.gpu:
-                raise
-            raise TriptychError(
-                f"{graph} does not run on {manifest.runtime} here; try another --runtime, or "
-                f"--set cuda_graphs=0 or gpu_kernels=0 ({error})"
-            ) from error
+
+def _run_check(check: Check, graph: str, folder: Path, manifest: Manifest) -> list[Measurement]:
+    try:
+        return check(folder, manifest)
+    except RuntimeError as error:  # Which is how torch reports CUDA's and a capture's failures.
+        if not manifest.build.gpu:
+            raise
+        raise TriptychError(
+            f"{graph} does not run on {manifest.runtime} here; try another --runtime, or "
+            f"--set cuda_graphs=0 or gpu_kernels=0 ({error})"
+        ) from error

@@ -13,20 +13,18 @@ from triptych_backend.inputs.images import to_pixel_values
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest
 from triptych_export import samples
-from triptych_export.bridge.stored import Bridge
-from triptych_export.families.blip2 import Matching
-from triptych_export.families.towers import VisionTower
 from triptych_export.gate.texts import Sample, after_image, as_sample, token_windows
-from triptych_export.graph_specs import bridge_graphs, language_graphs, matching_graphs, tower_graph
+from triptych_export.graph_specs import language_graphs, tower_graph
+from triptych_export.language_models import LanguageModel
 from triptych_export.lowering.description import GraphSpec, Precision
 from triptych_export.progress import say
 from triptych_export.quantization.calibration import ChannelSizes, blend, calibrate
 from triptych_export.quantization.int8 import Int8
 from triptych_export.quantization.processor import mixed_rows_pay
 from triptych_export.samples.drawings import calibration_pictures
-from triptych_export.sources import Source
 from triptych_export.targets import write_graph
 from triptych_export.tokenizer import write_tokenizer
+from triptych_export.towers import VisionTower
 from triptych_export.weights import Network
 
 # A precision for each of a part's graphs, in their order.
@@ -56,7 +54,9 @@ class Part(Protocol):
     def write(self, graph: str, precision: Precision) -> None: ...
 
 
-class Eyes(Protocol):
+class VisionSide(Part, Protocol):
+    """The graphs before a language model."""
+
     def calibration_rows(self) -> Tensor:
         """Some pictures as the language model receives them, [pictures, rows, width]."""
 
@@ -76,23 +76,24 @@ class OwnNetworks:
 
 class LanguagePart(OwnNetworks):
     def __init__(
-        self, source: Source, vision: Eyes | None, repository: Path, manifest: Manifest
+        self,
+        language: LanguageModel,
+        vision: VisionSide | None,
+        repository: Path,
+        manifest: Manifest,
     ) -> None:
         self._vision = vision
-        self._source = source
-        self._network = source.language_model.network
-        self._spec = source.language_spec()
+        self._language = language
+        self._network = language.network
+        self._spec = language.spec
         self._runtime = layout.runtime_of(manifest, "language_model")
         folder = layout.version_folder(repository, manifest.name, layout.LANGUAGE_MODEL)
-        language = source.language_model
         write_tokenizer(language.tokenizer, language.chat, repository, manifest)
         np.save(
             folder / layout.TOKEN_EMBEDDINGS_FILE, self._network.weight("tokens.weight").numpy()
         )
 
-        super().__init__(
-            language_graphs(source.language_model, self._runtime), repository, manifest
-        )
+        super().__init__(language_graphs(language, self._runtime), repository, manifest)
 
     def recipes(self, precision: str) -> list[Recipe]:
         on_cpu = not self._runtime.uses_gpu
@@ -106,7 +107,7 @@ class LanguagePart(OwnNetworks):
             others = ("*.qkv", "*.attention_out", "*.mlp", "head")
             ladder = Int8(sizes[0], 128), Int8(sizes[0], 32), Int8(sizes[0], 32, wide=others)
             return [(Precision("fp32", one),) for one in ladder]
-        networks = self._source.language_model.networks
+        networks = self._language.networks
         mixed = on_cpu and mixed_rows_pay(self._spec.width)
         ladders = [
             _int8_ladder(network, some, _is_large(self._network), mixed)
@@ -116,7 +117,7 @@ class LanguagePart(OwnNetworks):
 
     def _calibrate(self) -> list[ChannelSizes]:
         say("Calibrating the language model")
-        windows = token_windows(self._source, samples.calibration_text())
+        windows = token_windows(self._language, samples.calibration_text())
         # A decoder with a source has short windows, and takes as many as make up one long one.
         taken = [
             one
@@ -137,7 +138,7 @@ class LanguagePart(OwnNetworks):
         if image_rows is not None:
             embeds = torch.cat([image_rows, embeds], dim=1)
         first = torch.tensor([0])
-        if not (encoder := self._source.language_model.encoder):
+        if not (encoder := self._language.encoder):
             return [calibrate(self._network, embeds, torch.arange(embeds.shape[1]), first)[0]]
         own = len(texts[0].ids) - texts[0].num_source
         read, written = embeds[:, :-own], embeds[:, -own:]
@@ -181,7 +182,7 @@ def _int8_ladder(
     return [Precision("fp32", recipe) for recipe in recipes]
 
 
-class _WithTower(OwnNetworks):
+class WithTower(OwnNetworks):
     """The tower, then graphs that are a small share of the work."""
 
     def __init__(
@@ -216,22 +217,3 @@ class _WithTower(OwnNetworks):
         say("Calibrating the vision tower")
         pixels = np.stack([to_pixel_values(p, self._tower.pixels) for p in calibration_pictures()])
         return calibrate(self._tower.network, torch.from_numpy(pixels))
-
-
-class VisionPart(_WithTower):
-    def __init__(self, bridge: Bridge, repository: Path, manifest: Manifest) -> None:
-        self._bridge = bridge
-        super().__init__(bridge.tower, bridge_graphs(bridge), repository, manifest)
-
-    def calibration_rows(self) -> Tensor:
-        """The calibration pictures, as the language model receives them."""
-        _, rows = self._calibration
-        for network in (self._bridge.qformer, self._bridge.projection):
-            _, rows = calibrate(network, rows)
-        return rows
-
-
-class MatchingPart(_WithTower):
-    def __init__(self, matching: Matching, repository: Path, manifest: Manifest) -> None:
-        matching.tokenizer.save(str(layout.tokenizer_path(repository, manifest)), False)
-        super().__init__(matching.tower, matching_graphs(matching), repository, manifest)

@@ -6,10 +6,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from triptych_contract.manifest import Manifest, exports_in, read_manifest, write_manifest
-from triptych_export.cache import cached_repository
+from triptych_export.cache import cached_repository, source_revision
 from triptych_export.export import ExportOptions, export, refuse_another_source
 from triptych_export.progress import say
-from triptych_export.revisions import source_revision
 from triptych_export.staging import staged
 
 

@@ -8,29 +8,13 @@ import triptych_contract
 import triptych_export
 import triptych_models
 from triptych_contract.digests import digest_of, digest_of_files
-from triptych_contract.errors import TriptychError
-from triptych_export import STARTER, STARTER_FOLDER
-from triptych_export.bridge.description import DESCRIPTION, read_description
-from triptych_export.checkpoint import Checkpoint, hub_commit
+from triptych_export.checkpoint import Checkpoint
 
 # What export may read of a checkpoint or a bridge. A trainer's optimiser state is not among them.
 _SOURCE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py")
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 # These read a checkpoint, or write a graph or a tokenizer.
 _LIBRARIES = ("onnx", "onnxscript", "tokenizers", "torch", "transformers")
-
-
-def source_revision(source: str) -> str | None:
-    """What an export of it would record now. None if the hub or a bridge's checkpoint is absent."""
-    folder = STARTER_FOLDER if source == STARTER else Path(source).expanduser()
-    if not folder.is_dir():
-        return hub_commit(source)
-    if not (folder / DESCRIPTION).is_file():
-        return folder_revision(folder)
-    try:
-        return bridge_revision(folder)
-    except TriptychError:
-        return None
 
 
 def folder_revision(folder: Path) -> str:
@@ -43,16 +27,6 @@ def folder_revision(folder: Path) -> str:
 
 def checkpoint_revision(checkpoint: Checkpoint) -> str:
     return checkpoint.revision or folder_revision(checkpoint.folder)
-
-
-def bridge_revision(folder: Path) -> str:
-    """A digest of its own files and of both checkpoints' revisions. The hub is not asked."""
-    description = read_description(folder)
-    frozen = [
-        one.revision or checkpoint_revision(one.find(folder))
-        for one in (description.vision, description.language_model)
-    ]
-    return digest_of(folder_revision(folder), *frozen)
 
 
 @cache

@@ -102,4 +102,4 @@ def test_a_cached_export_links_an_unchanged_model_and_exports_a_changed_one(tiny
 @pytest.mark.long
 def test_the_commit_that_is_looked_up_is_the_one_that_export_records(real_repository):
     recorded = read_manifest(real_repository, "gpt2").source
-    assert revisions.source_revision(recorded.location) == recorded.revision
+    assert cache.source_revision(recorded.location) == recorded.revision

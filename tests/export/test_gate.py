@@ -14,18 +14,17 @@ from support.encoders import SEQUENCE
 from support.serving import run_cli
 from triptych import TriptychError
 from triptych_contract.manifest import read_manifest
-from triptych_export import parts, samples
+from triptych_export import language_models, parts, samples
 from triptych_export.checkpoint import open_checkpoint
 from triptych_export.export import ExportOptions, export
-from triptych_export.families import language_models
 from triptych_export.gate import compare
-from triptych_export.gate.checks import token_windows
 from triptych_export.gate.prompts import prompt_ids
-from triptych_export.gate.verify import verify
+from triptych_export.gate.texts import token_windows
 from triptych_export.lowering import cpu
 from triptych_export.lowering.description import GraphSpec, Precision
 from triptych_export.quantization.int8 import Int8
 from triptych_export.sources import open_source
+from triptych_export.verify import verify
 
 
 def corrupt(graph, weight):
@@ -164,7 +163,13 @@ def test_starter_defaults_to_int8_that_passes_the_gate(starter_repository):
 
 def test_the_gate_judges_2000_tokens_that_calibration_never_saw():
     assert (
-        sum(map(len, token_windows(open_source("openai-community/gpt2"), samples.prose()))) >= 2000
+        sum(
+            map(
+                len,
+                token_windows(open_source("openai-community/gpt2").language_model, samples.prose()),
+            )
+        )
+        >= 2000
     )
     words = samples.calibration_text().split()
     assert not any(" ".join(words[at : at + 6]) in samples.prose() for at in range(len(words) - 5))

@@ -18,7 +18,7 @@ from triptych_contract.manifest import exports_in, read_manifest
 from triptych_contract.render import render
 from triptych_export import staging
 from triptych_export.export import ExportOptions, export
-from triptych_export.gate.verify import verify
+from triptych_export.verify import verify
 
 QUICK = ExportOptions("words", precision="fp32", skip_verify=True)
 

@@ -16,7 +16,7 @@ from triptych import TriptychError
 from triptych_export import samples
 from triptych_export.checkpoint import Checkpoint, open_checkpoint
 from triptych_export.export import ExportOptions, export
-from triptych_export.families.language_models import generates, open_within
+from triptych_export.language_models import generates, open_within
 from triptych_export.tokenizer import open_tokenizer
 
 FP32 = ExportOptions(precision="fp32")

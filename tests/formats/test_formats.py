@@ -24,7 +24,7 @@ from triptych_contract.identity import compute_export_id, export_id_of
 from triptych_contract.manifest import FORMAT_VERSION, SUFFIX, read_manifest
 from triptych_export.bridge.stored import open_bridge
 from triptych_export.export import ExportOptions, export
-from triptych_export.gate.verify import verify
+from triptych_export.verify import verify
 
 VERSIONS = [Path(__file__).with_name(f"v{number}") for number in range(1, FORMAT_VERSION + 1)]
 BRIDGE = VERSIONS[0] / "bridge"

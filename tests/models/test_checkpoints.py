@@ -19,11 +19,12 @@ from triptych_backend.inputs.images import to_pixel_values
 from triptych_contract.manifest import GeneratorManifest, Origin, read_manifest
 from triptych_export import weights
 from triptych_export.export import ExportOptions, export
+from triptych_export.families.any_encoder.model import EncoderModel
 from triptych_export.gate import streamed
 from triptych_export.gate.running import image_graphs, through
-from triptych_export.gate.verify import verify
-from triptych_export.sources import EncoderSource, open_any_source
+from triptych_export.sources import open_any_source
 from triptych_export.targets import with_settings
+from triptych_export.verify import verify
 
 FP32 = ExportOptions(precision="fp32")
 
@@ -235,7 +236,7 @@ def test_an_opt_without_its_prefix_generates_and_a_t5_encoder_does_not(checkpoin
     config = {"architectures": ["T5EncoderModel"]}
     assert isinstance(
         open_any_source(str(tiny.variant(checkpoint("flan"), tmp_path / "e", config))),
-        EncoderSource,
+        EncoderModel,
     )
 
 

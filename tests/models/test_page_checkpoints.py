@@ -22,12 +22,13 @@ from triptych_contract.manifest import GeneratorManifest, Origin
 from triptych_contract.pixels import PixelRecipe, Tiling
 from triptych_export import weights
 from triptych_export.export import ExportOptions, export
+from triptych_export.families.any_encoder.model import EncoderModel
 from triptych_export.gate.language_reference import answers
 from triptych_export.gate.running import image_rows
 from triptych_export.gate.texts import Sample
-from triptych_export.gate.verify import verify
-from triptych_export.sources import EncoderSource, open_any_source
+from triptych_export.sources import open_any_source
 from triptych_export.targets import usual_context
+from triptych_export.verify import verify
 from triptych_models import saved
 from triptych_models.layers import ops
 
@@ -179,7 +180,7 @@ def test_a_long_context_is_cut_only_on_request_or_for_an_engine_and_yarn_is_an_e
     assert export(str(source), tmp_path / "out", options).language.context_tokens == 100
     rope = {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0}}
     other = tiny.variant(checkpoint("qwen2"), tmp_path / "yarn", rope)
-    assert isinstance(open_any_source(str(other)), EncoderSource)
+    assert isinstance(open_any_source(str(other)), EncoderModel)
 
 
 def test_the_context_must_hold_an_image_and_the_cache_holds_the_context(checkpoint, tmp_path):

@@ -24,7 +24,7 @@ from support.stepping import Bench
 from triptych import TriptychError
 from triptych_export import sources
 from triptych_export.export import ExportOptions, export
-from triptych_export.gate.verify import verify
+from triptych_export.verify import verify
 from triptych_models.families import gemma3, mistral
 
 FULL, SLIDING = "full_attention", "sliding_attention"

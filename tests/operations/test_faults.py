@@ -19,7 +19,7 @@ from triptych.transport.connection import explain
 from triptych_contract.manifest import exports_in
 from triptych_export import checkpoint
 from triptych_export.export import ExportOptions, export
-from triptych_export.gate.verify import verify
+from triptych_export.verify import verify
 
 
 def quick(name):

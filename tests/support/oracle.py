@@ -4,6 +4,7 @@ import numpy as np
 import torch
 import transformers
 
+from triptych_export.families.blip2 import reference as blip2_reference
 from triptych_export.gate import reference
 from triptych_export.sources import open_source
 
@@ -15,13 +16,13 @@ class Oracle:
     def __init__(self, source):
         opened = open_source(str(source))
         checkpoint = opened.language_model.checkpoint
-        self.bridge = opened.bridge
+        self.bridge = getattr(opened, "bridge", None)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
         self.model = reference.language_model(checkpoint)
-        self.blip2 = self.bridge and reference.blip2(self.bridge, self.model, PLACEHOLDER)
+        self.blip2 = self.bridge and blip2_reference.blip2(self.bridge, self.model, PLACEHOLDER)
 
     def pixels(self, image):
-        return reference.pixel_values(self.bridge, [image])
+        return blip2_reference.pixel_values(self.bridge, [image])
 
     def inputs(self, text, image):
         ids = self.tokenizer.encode(text or "")
@@ -63,7 +64,7 @@ class Oracle:
 
     @torch.no_grad()
     def image_rows(self, image):
-        return reference.image_rows(self.blip2, self.pixels(image))[0].numpy()
+        return blip2_reference.image_rows(self.blip2, self.pixels(image))[0].numpy()
 
 
 def error(ours, theirs):

@@ -24,7 +24,7 @@ def verify(
 
     Example: triptych verify models --text my-prose.txt
     """
-    from triptych_export.gate.verify import verify
+    from triptych_export.verify import verify
 
     all_passed = True
     for manifest in verify(repository, name, text, images, source, trust_remote_code):

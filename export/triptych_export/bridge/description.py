@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from triptych_contract.digests import digest_of
 from triptych_contract.errors import TriptychError, quote
 from triptych_export.checkpoint import Checkpoint, open_checkpoint, read_json
+from triptych_export.revisions import checkpoint_revision, folder_revision
 
 # Version 2 added the `weights_digest` of a local checkpoint.
 FORMAT_VERSION = 2
@@ -66,3 +68,13 @@ def read_description(folder: Path) -> Description:
         raise TriptychError(f"{path} lacks the key {error}") from error
     except TypeError as error:
         raise TriptychError(f"{path} must give each checkpoint's source and revision") from error
+
+
+def bridge_revision(folder: Path) -> str:
+    """A digest of its own files and of both checkpoints' revisions. The hub is not asked."""
+    description = read_description(folder)
+    frozen = [
+        one.revision or checkpoint_revision(one.find(folder))
+        for one in (description.vision, description.language_model)
+    ]
+    return digest_of(folder_revision(folder), *frozen)

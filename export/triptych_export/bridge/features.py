@@ -9,10 +9,10 @@ import numpy.typing as npt
 import torch
 
 from triptych_backend.inputs.images import to_pixel_values
-from triptych_export.families.towers import VisionTower
 from triptych_export.image_files import read_image
 from triptych_export.progress import track
 from triptych_export.revisions import checkpoint_revision
+from triptych_export.towers import VisionTower
 
 _BATCH = 8
 

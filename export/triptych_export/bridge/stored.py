@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save
 
 from triptych_export.bridge.description import DESCRIPTION, FORMAT_VERSION, Frozen, read_description
-from triptych_export.families.towers import (
-    LanguageModel,
+from triptych_export.language_models import LanguageModel
+from triptych_export.towers import (
     VisionTower,
     open_language_model,
     open_vision_tower,

@@ -17,8 +17,9 @@ from triptych_export.bridge.features import cached_features, fingerprint
 from triptych_export.bridge.loop import Phase, run_phase
 from triptych_export.bridge.objectives import Caption, CaptionPicker, teacher_forced
 from triptych_export.checkpoint import open_checkpoint
-from triptych_export.families.towers import LanguageModel, open_language_model, open_vision_tower
+from triptych_export.language_models import LanguageModel
 from triptych_export.progress import say
+from triptych_export.towers import open_language_model, open_vision_tower
 from triptych_models.families.qformer import Projection, QFormer, QFormerConfig
 
 _QUERIES = 8

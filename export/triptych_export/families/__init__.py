@@ -1,1 +1,1 @@
-"""Opening a checkpoint of each family."""
+"""One module or package for each kind of SOURCE. `registry.py` lists them."""

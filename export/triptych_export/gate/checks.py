@@ -1,6 +1,7 @@
 """Running the gate's samples through an export and through the reference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,10 @@ from torch.nn.functional import normalize
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest, Measurement
 from triptych_export import samples
-from triptych_export.gate import compare, reference, running, streamed
+from triptych_export.gate import compare, running
 from triptych_export.gate.language_reference import Answer, answers
 from triptych_export.gate.language_runner import LanguageRunner
 from triptych_export.gate.pooled import pooled_measurements
-from triptych_export.gate.running import in_groups
 from triptych_export.gate.texts import (
     MAX_TOKENS,
     Sample,
@@ -26,32 +26,47 @@ from triptych_export.gate.texts import (
     most_tokens,
     token_windows,
 )
+from triptych_export.language_models import LanguageModel
 from triptych_export.progress import say, track
-from triptych_export.samples import drawings, pages
-from triptych_export.sources import Source
-
-__all__ = ["Gate", "token_windows"]
 
 _GREEDY_TOKENS = 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionReference:
+    """How a family's images are judged."""
+
+    sample_images: Callable[[], list[Image.Image]]
+    # Takes transformers' whole model, and gives each image as its language model receives it.
+    image_embeds: Callable[[Any, Sequence[Image.Image]], list[Tensor]]
+    # Whether a prompt's BOS goes before the image. If not, it follows the image.
+    bos_comes_first: bool = False
 
 
 class Gate:
     """Keeps the reference's answers, so that trying another precision costs only our side."""
 
     def __init__(
-        self, source: Source, text: str | None = None, images: Sequence[Image.Image] = ()
+        self,
+        language_model: LanguageModel,
+        load_reference: Callable[[], Any],
+        vision: VisionReference | None,
+        text: str | None = None,
+        images: Sequence[Image.Image] = (),
     ) -> None:
-        self._source = source
-        self._spec = spec = source.language_spec()
-        self._windows = token_windows(source, samples.prose() if text is None else text)
-        self._samples = [as_sample(spec, window) for window in self._windows]
-        self._after_image = after_image(spec, self._windows[0])
-        self._images = list(images) or [draw() for draw in drawings.JUDGED]
-        # What goes before an image's rows.
-        self._lead = torch.empty(0, spec.width)
-        if (reader := source.page_reader) and reader.spec.tiling:
-            self._images = list(images) or pages.judged_pages(reader.spec.tiling.tile_size)
-            self._lead = source.language_model.network.weight("tokens.weight")[[spec.bos_id or 0]]
+        self._load_reference = load_reference
+        self._vision = vision
+        self._spec = language_model.spec
+        self._windows = token_windows(language_model, samples.prose() if text is None else text)
+        self._samples = [as_sample(self._spec, window) for window in self._windows]
+        self._images = list(images)
+        if vision and not images:
+            self._images = vision.sample_images()
+        self._before_image = torch.empty(0, self._spec.width)
+        self._after_image = after_image(self._spec, self._windows[0])
+        if vision and vision.bos_comes_first:
+            token_embeds = language_model.network.weight("tokens.weight")
+            self._before_image = token_embeds[[self._spec.bos_id or 0]]
             self._after_image = Sample(self._after_image.ids[1:])
         self._image_rows: dict[object, list[Tensor]] = {}
         self._their_batches: dict[int, list[Answer]] = {}
@@ -135,7 +150,7 @@ class Gate:
 
     def _led(self, image_rows: list[Tensor]) -> list[Tensor]:
         room = self._spec.context_tokens - len(self._after_image.ids)
-        return [torch.cat([self._lead, rows])[:room] for rows in image_rows]
+        return [torch.cat([self._before_image, rows])[:room] for rows in image_rows]
 
     def _greedy_text(self, runner: LanguageRunner, exact: bool) -> Measurement:
         half = most_tokens(self._spec) // 2
@@ -149,10 +164,7 @@ class Gate:
     @cached_property
     def _whole_model(self) -> Any:
         say("Loading the reference in transformers")
-        if reader := self._source.page_reader:
-            files = self._source.language_model.network.files
-            return streamed.load_deepseek(self._source.checkpoint, reader.config, files)
-        return reference.whole_model(self._source.language_model.checkpoint)
+        return self._load_reference()
 
     @property
     def _model(self) -> Any:
@@ -168,17 +180,8 @@ class Gate:
 
     @cached_property
     def _their_image_rows(self) -> list[Tensor]:
-        bridge, model = self._source.bridge, self._whole_model
-        if not bridge:
-            images = track(self._images, "Running the reference vision encoder")
-            return [reference.page_rows(model, self._source.checkpoint, one) for one in images]
-        if model is self._model:  # A trained bridge, between two checkpoints.
-            model = reference.blip2(bridge, model)
-        return [
-            rows
-            for group in track(in_groups(self._images), "Running the reference vision encoder")
-            for rows in reference.image_rows(model, reference.pixel_values(bridge, group))
-        ]
+        assert self._vision
+        return self._vision.image_embeds(self._whole_model, self._images)
 
 
 def _states(

@@ -4,15 +4,15 @@ The networks are compared from token ids on, so nothing else would notice a lost
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import transformers
 from jinja2 import TemplateError
-from PIL import Image
 
 from triptych_backend.arrays import Tensors, strings
 from triptych_backend.context import Context
@@ -28,11 +28,10 @@ from triptych_contract.manifest import (
 )
 from triptych_contract.settings import Settings
 from triptych_export.checkpoint import Checkpoint
-from triptych_export.families import blip2
 from triptych_export.gate import streamed
 from triptych_export.progress import say
 
-_TEXTS = (
+TEXTS = (
     "The capital of France is",
     " A space at each end ",
     "Two  spaces,\ta tab\nand a line\r\n",
@@ -46,7 +45,7 @@ _CHATS = ([_QUESTION], [_SYSTEM, _QUESTION], [_QUESTION, _ANSWER, _QUESTION])
 
 
 @dataclass(frozen=True)
-class _Case:
+class PromptCase:
     """A request, and what transformers makes of it. `segments` are its token types, if read."""
 
     label: str
@@ -55,9 +54,18 @@ class _Case:
     segments: list[int] | None = None
 
 
+MakeCases = Callable[[Manifest, dict[str, Any]], Iterator[PromptCase]]
+
+
 def prompt_ids(
-    checkpoint: Checkpoint, repository: Path, manifest: Manifest, trust_remote_code: bool
+    checkpoint: Checkpoint,
+    repository: Path,
+    manifest: Manifest,
+    trust_remote_code: bool,
+    make_cases: MakeCases | None = None,
 ) -> Measurement:
+    """The cases are `text_cases`, unless the family makes its own."""
+    make_cases = make_cases or partial(text_cases, checkpoint)
     context = Context(repository, manifest, Settings(), _no_other_stage)
     tokenizer = context.load_tokenizer()
     prompts, chat = Prompts(context, tokenizer), Chat(context, tokenizer)
@@ -68,7 +76,7 @@ def prompt_ids(
         (item,) = prompts.items(inputs, None, "right", seconds=seconds)
         return item
 
-    def agrees(case: _Case) -> bool:
+    def agrees(case: PromptCase) -> bool:
         try:
             item = read(case.request)
         except InvalidRequest as error:
@@ -82,7 +90,7 @@ def prompt_ids(
     with _their_own(checkpoint) as place:
         options = {**place, "trust_remote_code": trust_remote_code}
         try:
-            cases = list(_cases(checkpoint, manifest, options))
+            cases = list(make_cases(manifest, options))
         except Exception as error:  # transformers has no one base class for its failures.
             raise streamed.cannot_load(checkpoint, error) from error
     # The server refuses an id that the network has no row for.
@@ -105,61 +113,32 @@ def _their_own(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
         yield {"pretrained_model_name_or_path": place, "revision": checkpoint.revision}
 
 
-def _cases(checkpoint: Checkpoint, manifest: Manifest, options: dict[str, Any]) -> Iterator[_Case]:
+def text_cases(
+    checkpoint: Checkpoint, manifest: Manifest, options: dict[str, Any]
+) -> Iterator[PromptCase]:
+    """Texts, pairs and chats. `options` tell `from_pretrained` where the checkpoint is."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(**options)
-    if manifest.tiling:
-        yield from _page_cases(tokenizer, manifest)
-        return
     lowers = checkpoint.json("sentence_bert_config.json").get("do_lower_case")
     reads_segments = (
         isinstance(manifest, EncoderManifest) and "token_type_ids" in manifest.encoder.inputs
     )
-    for texts in [*([text] for text in _TEXTS), _TEXTS[:2], _TEXTS[2:4]]:
+    for texts in [*([text] for text in TEXTS), TEXTS[:2], TEXTS[2:4]]:
         theirs = tokenizer(*(text.lower() if lowers else text for text in texts))
         request = {
             name: strings([one])
             for name, one in zip(("text_input", "text_pair"), texts, strict=False)
         }
         segments = theirs["token_type_ids"] if reads_segments else None
-        yield _Case(quote(texts), request, theirs["input_ids"], segments)
+        yield PromptCase(quote(texts), request, theirs["input_ids"], segments)
     if tokenizer.chat_template:
         yield from _chat_cases(tokenizer)
-    if manifest.generates and checkpoint.config().get("model_type") == blip2.MODEL_TYPE:
-        yield from _picture_cases(manifest, options)
 
 
-def _chat_cases(tokenizer: Any) -> Iterator[_Case]:
+def _chat_cases(tokenizer: Any) -> Iterator[PromptCase]:
     for messages in _CHATS:
         try:
             theirs = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         except (TemplateError, ValueError):  # Some templates refuse a system message.
             continue
         request = {"messages": strings([json.dumps(messages)])}
-        yield _Case(f"a chat of {len(messages)} messages", request, theirs["input_ids"])
-
-
-def _picture_cases(manifest: Manifest, options: dict[str, Any]) -> Iterator[_Case]:
-    """The processor's placeholders come first, where the server puts the image's rows."""
-    assert manifest.vision
-    processor: Any = transformers.AutoProcessor.from_pretrained(**options)
-    for text in ("", *_TEXTS):
-        (ids,) = processor(Image.new("RGB", (32, 32)), text)["input_ids"]
-        num_rows = manifest.vision.rows_per_image
-        if ids[:num_rows] == [manifest.vision.placeholder_id] * num_rows:
-            ids = ids[num_rows:]
-        request = {"image": strings([b"not decoded"]), "text_input": strings([text])}
-        yield _Case(f"a picture with {quote(text)}", request, ids)
-
-
-def _page_cases(tokenizer: Any, manifest: Manifest) -> Iterator[_Case]:
-    """A page's prompt has one BOS, and a placeholder for each of the page's rows."""
-    assert manifest.generates
-    assert manifest.vision
-    for text in _TEXTS:
-        widened = "<image>" * manifest.vision.rows_per_image + text
-        ids: list[Any] = [
-            manifest.language.bos_id,
-            *tokenizer.encode(widened, add_special_tokens=False),
-        ]
-        request = {"image": strings([b"not decoded"]), "text_input": strings([f"<image>{text}"])}
-        yield _Case(f"a page with {quote(text)}", request, ids)
+        yield PromptCase(f"a chat of {len(messages)} messages", request, theirs["input_ids"])

@@ -1,12 +1,9 @@
 """A model of transformers whose large layers read their weights as they run, and then drop them."""
 
 from collections.abc import Callable
-from copy import deepcopy
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
-import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,7 +11,6 @@ from transformers.initialization import no_init_weights
 
 from triptych_contract.errors import TriptychError
 from triptych_export.checkpoint import Checkpoint
-from triptych_export.families.deepseek.layouts import expert_names, makers_name
 from triptych_export.weights import WeightFiles
 
 MOST_RESIDENT_BYTES = 2 * 2**30
@@ -29,15 +25,6 @@ class _StreamedLinear(nn.Linear):
         return functional.linear(input, self.read(), self.bias)
 
 
-@dataclass(frozen=True)
-class _StreamedExperts:
-    files: WeightFiles
-    key: str
-
-    def __getitem__(self, expert: Tensor) -> Tensor:
-        return torch.cat([*map(self.files.read, expert_names(self.key, int(expert)))])
-
-
 def load(checkpoint: Checkpoint, class_name: str) -> Any:
     """By transformers' own names for the weights. `from_pretrained` would hold them all."""
     try:
@@ -46,23 +33,21 @@ def load(checkpoint: Checkpoint, class_name: str) -> Any:
     except Exception as error:  # transformers has no one base class for its failures.
         raise cannot_load(checkpoint, error) from error
     files = WeightFiles.in_folder(checkpoint.with_weights())
-    return _filled(checkpoint, class_name, config, files, partial(_key, files=files))
+    return build(checkpoint, class_name, config, files, partial(_key, files=files))
 
 
-def load_deepseek(checkpoint: Checkpoint, config: Any, files: WeightFiles) -> Any:
-    """`files` has the makers' names."""
-    config = deepcopy(config)
-    config._experts_implementation = "eager"  # The one that asks for an expert at a time.
-    return _filled(checkpoint, "DeepseekOcr2ForConditionalGeneration", config, files, makers_name)
-
-
-def _filled(
+def build(
     checkpoint: Checkpoint,
     class_name: str,
     config: Any,
     files: WeightFiles,
     key_of: Callable[[str], str],
+    experts: Callable[[str], object] | None = None,
 ) -> Any:
+    """`key_of` gives a parameter's key in `files`.
+
+    `experts` takes the key of a stack of experts, and gives what stands in for that parameter.
+    """
     try:
         for part in (config, *(getattr(config, name) for name in config.sub_configs)):
             # These say how to call the model, not what it computes.
@@ -74,10 +59,11 @@ def _filled(
     streams = sum(one.nbytes for one in model.parameters()) > MOST_RESIDENT_BYTES
     for name, _ in list(model.named_parameters(remove_duplicate=False)):
         path, _, leaf = name.rpartition(".")
-        owner, read = model.get_submodule(path), partial(files.read, key_of(name))
-        if path.endswith(".experts"):
+        owner = model.get_submodule(path)
+        read = partial(files.read, key_of(name))
+        if experts and path.endswith(".experts"):
             delattr(owner, leaf)
-            setattr(owner, leaf, _StreamedExperts(files, key_of(name)))
+            setattr(owner, leaf, experts(key_of(name)))
         elif streams and type(owner) is nn.Linear and leaf == "weight":
             owner.__class__ = _StreamedLinear
             cast(_StreamedLinear, owner).read = read

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import LanguageSpec
-from triptych_export.sources import Source
+from triptych_export.language_models import LanguageModel
 
 MAX_TOKENS = 2048
 _WINDOW = 512
@@ -24,9 +24,9 @@ def most_tokens(spec: LanguageSpec) -> int:
     return (spec.context_tokens - 2) * 2 // 3 if spec.reads_source else spec.context_tokens
 
 
-def token_windows(source: Source, text: str) -> list[list[int]]:
+def token_windows(model: LanguageModel, text: str) -> list[list[int]]:
     """The text's first tokens, cut to fit the model. Each has a BOS if the tokenizer adds one."""
-    spec, tokenizer = source.language_spec(), source.language_model.tokenizer
+    spec, tokenizer = model.spec, model.tokenizer
     ids = tokenizer.encode(text[: 40 * MAX_TOKENS], add_special_tokens=False).ids
     ids = [token for token in ids if token < spec.vocab_size][:MAX_TOKENS]
     lead = [token for token in tokenizer.encode("").ids[:1] if token == spec.bos_id]

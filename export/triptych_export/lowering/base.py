@@ -15,11 +15,11 @@ from torch import Tensor, fx, nn
 from triptych_contract.errors import TriptychError
 from triptych_export.lowering import plane_rules, rotary_rules
 from triptych_export.lowering.description import GraphSpec, Precision
-from triptych_export.lowering.tracing import trace
 from triptych_export.lowering.writer import GraphWriter
 from triptych_export.progress import track
 from triptych_export.quantization.calibration import MEAN
 from triptych_export.quantization.int8 import WHOLE_ROWS, balance, mix, quantise_rows
+from triptych_export.tracing import trace
 from triptych_models.layers import ops, planes, rotary
 
 _ARITHMETIC: dict[object, str] = {operator.add: "Add", operator.mul: "Mul"}

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor, fx
 
 from triptych_export.lowering.base import Lowering
+from triptych_export.lowering.by_rows import MICROSOFT, RowProducts
 from triptych_export.lowering.description import GraphSpec, Precision
 from triptych_export.lowering.writer import GraphWriter
-from triptych_export.quantization.by_rows import MICROSOFT, RowProducts
 from triptych_export.quantization.int8 import SMALLEST_BLOCK, WHOLE_ROWS, quantise
 from triptych_models.layers import ops
 from triptych_models.layers.experts import Experts

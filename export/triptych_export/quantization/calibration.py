@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from triptych_export.lowering.tracing import trace
+from triptych_export.tracing import trace
 from triptych_export.weights import Network
 from triptych_models.layers.ops import OutputHead
 

@@ -24,8 +24,8 @@ from triptych_backend.pooling.heads import Finish, Heads
 from triptych_backend.pooling.methods import Pooling
 from triptych_export.checkpoint import open_checkpoint
 from triptych_export.export import ExportOptions, export
-from triptych_export.gate.verify import verify
 from triptych_export.poolers.classifier import describe_head
+from triptych_export.verify import verify
 
 FLAGS = [
     "cls_token",

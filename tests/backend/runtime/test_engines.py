@@ -23,9 +23,9 @@ from triptych_export import export as exporting
 from triptych_export import targets
 from triptych_export.engines import builder, building
 from triptych_export.export import ExportOptions, export
-from triptych_export.gate.verify import verify
 from triptych_export.lowering.writer import GraphWriter
 from triptych_export.samples import random_weights
+from triptych_export.verify import verify
 from triptych_models.families.qformer import QFormerConfig
 
 RTX = Build(None, f"tensorrt_rtx {tensorrt_rtx.__version__}")

@@ -15,15 +15,15 @@ from triptych_contract.manifest import VisionSpec
 from triptych_contract.pixels import Tiling
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.families.deepseek import layouts
-from triptych_export.families.language_models import LanguageModel, language_spec, valid_ids
-from triptych_export.families.towers import pixel_recipe
+from triptych_export.language_models import LanguageModel, language_spec, valid_ids
+from triptych_export.towers import pixel_recipe
 from triptych_export.weights import Network, WeightFiles, check_weights
 from triptych_models.configs import read_config
 from triptych_models.families import flow, llama, qwen2, sam
 from triptych_readers.text_files import read_text
 
 _PROCESSOR = {"resample": Resampling.BICUBIC, "image_mean": 0.5, "image_std": 0.5}
-_PLACEHOLDER = "<image>"
+PLACEHOLDER = "<image>"
 # A table's empty cells repeat, and rightly.
 _REPEATABLE = ("<td>", "</td>")
 _MOST_TILES = 64
@@ -55,10 +55,10 @@ def open_deepseek(checkpoint: Checkpoint) -> tuple[PageReader, LanguageModel]:
     config = layouts.whole_config(values, files)
     language = _language_model(checkpoint, config.text_config.to_dict(), tokenizer, files)
     found = valid_ids(
-        language.spec.vocab_size, tokenizer.token_to_id(_PLACEHOLDER), values.get("image_token_id")
+        language.spec.vocab_size, tokenizer.token_to_id(PLACEHOLDER), values.get("image_token_id")
     )
     if not found:
-        raise TriptychError(f"the tokenizer of {checkpoint.source} has no {_PLACEHOLDER} token")
+        raise TriptychError(f"the tokenizer of {checkpoint.source} has no {PLACEHOLDER} token")
     reader = _page_reader(checkpoint, config, files, language.spec.width, found[0])
     check_weights(checkpoint.source, [*reader.networks.values(), language.network])
     return reader, language

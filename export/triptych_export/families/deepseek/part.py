@@ -11,8 +11,8 @@ from triptych_backend.inputs.images import to_pixel_values
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest
 from triptych_export.families.deepseek.opening import PageReader
-from triptych_export.graph_specs import page_graphs
-from triptych_export.lowering.description import Precision
+from triptych_export.graph_specs import image_graph
+from triptych_export.lowering.description import GraphSpec, Precision
 from triptych_export.parts import OwnNetworks, Recipe, early_blocks
 from triptych_export.progress import say
 from triptych_export.quantization.calibration import ChannelSizes, calibrate
@@ -23,7 +23,7 @@ from triptych_export.samples import pages
 class PagePart(OwnNetworks):
     def __init__(self, reader: PageReader, repository: Path, manifest: Manifest) -> None:
         self._reader = reader
-        super().__init__(page_graphs(reader), repository, manifest)
+        super().__init__(_graphs(reader), repository, manifest)
 
     def recipes(self, precision: str) -> Iterator[Recipe]:
         for tower, flow in self._pairs(precision):
@@ -59,3 +59,19 @@ class PagePart(OwnNetworks):
             sizes, x = calibrate(self._reader.networks[graph], x)
             found.append(sizes)
         return found, x
+
+
+def _graphs(reader: PageReader) -> list[GraphSpec]:
+    networks = reader.networks
+    width = reader.spec.query_width
+    graphs = []
+    for tower, flow in layout.PAGE_GRAPHS.values():
+        config = networks[tower].module.config
+        pixels = (3, config.input_size, config.input_size)
+        features = (config.num_rows, width)
+        graphs.append(image_graph(tower, networks[tower], pixels, features))
+        graphs.append(image_graph(flow, networks[flow], features, features))
+    projection = networks["projection"]
+    image_embeds = ("separated_rows", projection.module.linear.out_features)
+    graphs.append(image_graph("projection", projection, ("rows", width), image_embeds))
+    return graphs

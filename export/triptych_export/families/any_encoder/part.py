@@ -8,9 +8,9 @@ from triptych_backend.engine.encoding import padded
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest
 from triptych_export import samples, targets
-from triptych_export.encoders.rewriting import TracedGraph
-from triptych_export.encoders.source import Encoder
-from triptych_export.encoders.tracing import trace_encoder
+from triptych_export.families.any_encoder.opening import Encoder
+from triptych_export.families.any_encoder.rewriting import TracedGraph
+from triptych_export.families.any_encoder.tracing import trace_encoder
 from triptych_export.lowering.description import Precision
 from triptych_export.parts import Recipe
 from triptych_export.progress import say

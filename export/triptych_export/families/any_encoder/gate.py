@@ -14,7 +14,7 @@ from triptych_contract.errors import RequestError, TriptychError
 from triptych_contract.manifest import Manifest, Measurement
 from triptych_contract.serving import settings_for
 from triptych_export import samples
-from triptych_export.encoders.source import Encoder
+from triptych_export.families.any_encoder.opening import Encoder
 from triptych_export.gate import compare, running
 from triptych_export.gate.pooled import pooled_measurements
 from triptych_export.gate.texts import MAX_TOKENS

@@ -15,10 +15,10 @@ from triptych_backend.runtime.onnx.graph import open_session
 from triptych_backend.runtime.protocol import TokenBatch
 from triptych_contract.errors import TriptychError
 from triptych_export.lowering import cpu, tensorrt
+from triptych_export.lowering.by_rows import MICROSOFT, RowProducts
 from triptych_export.lowering.description import Precision
 from triptych_export.lowering.writer import ONNX_TYPES, GraphWriter
 from triptych_export.progress import track
-from triptych_export.quantization.by_rows import MICROSOFT, RowProducts
 from triptych_export.quantization.calibration import ChannelSizes
 from triptych_export.quantization.int8 import Int8, balance
 from triptych_models.saved import PRECISIONS

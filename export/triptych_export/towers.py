@@ -10,18 +10,10 @@ from PIL.Image import Resampling
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.pixels import PixelRecipe
 from triptych_export.checkpoint import Checkpoint
-from triptych_export.families.language_models import LanguageModel, open_alone
+from triptych_export.language_models import LanguageModel, open_alone
 from triptych_export.weights import Network, WeightFiles, check_weights
 from triptych_models.configs import read_config
 from triptych_models.families import vit
-
-__all__ = [
-    "LanguageModel",
-    "VisionTower",
-    "open_language_model",
-    "open_vision_tower",
-    "pixel_recipe",
-]
 
 _VIT_PROCESSOR = {"size": 224, "resample": Resampling.BILINEAR, "image_mean": 0.5, "image_std": 0.5}
 
@@ -31,6 +23,8 @@ class VisionTower:
     checkpoint: Checkpoint
     network: Network[vit.Vit]
     pixels: PixelRecipe
+    # The image processor of transformers that the gate compares our pixels with.
+    processor_class: str
 
 
 def open_language_model(checkpoint: Checkpoint) -> LanguageModel:
@@ -45,7 +39,10 @@ def open_vision_tower(checkpoint: Checkpoint) -> VisionTower:
         network = Network(vit.Vit(config), vit.weight_map(config, files.entries), files)
     check_weights(checkpoint.source, [network])
     return VisionTower(
-        checkpoint, network, pixel_recipe(checkpoint, config.image_size, _VIT_PROCESSOR)
+        checkpoint=checkpoint,
+        network=network,
+        pixels=pixel_recipe(checkpoint, config.image_size, _VIT_PROCESSOR),
+        processor_class="ViTImageProcessorPil",
     )
 
 

@@ -15,7 +15,8 @@ from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import EncoderSpec, TextSpec
 from triptych_export import samples
 from triptych_export.checkpoint import Checkpoint
-from triptych_export.encoders import probing
+from triptych_export.families.any_encoder import probing
+from triptych_export.families.base import UnknownFamily
 from triptych_export.poolers.classifier import describe_head, guess_task, head_task
 from triptych_export.poolers.pooler import Body
 from triptych_export.poolers.sentence_folder import apply_lower_case
@@ -118,14 +119,14 @@ def _auto_class(
     if remote:
         return name
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise TriptychError(f"{checkpoint.source} has model_type {quote(kind)}, which is unknown")
+        raise UnknownFamily(f"{checkpoint.source} has model_type {quote(kind)}, which is unknown")
     config = transformers.CONFIG_MAPPING[kind]
     if not task and config in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
         name = "AutoModelForTextEncoding"  # The same, except that T5 comes without its decoder.
     found = getattr(transformers, name)._model_mapping.get(config, None)
     found = found[0] if isinstance(found, tuple) else found
     if getattr(found, "main_input_name", None) != "input_ids" or "vision_config" in values:
-        raise TriptychError(
+        raise UnknownFamily(
             f"{checkpoint.source} has model_type {quote(kind)}, which is not a model of text alone"
         )
     return name

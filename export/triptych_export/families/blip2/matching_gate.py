@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 from transformers.modeling_outputs import BaseModelOutput
@@ -14,10 +15,12 @@ from transformers.modeling_outputs import BaseModelOutput
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Manifest, Measurement
 from triptych_export import samples
-from triptych_export.gate import compare, reference, running, streamed
+from triptych_export.families.blip2 import reference
+from triptych_export.gate import compare, running, streamed
 from triptych_export.progress import say, track
 from triptych_export.samples import drawings
-from triptych_export.sources import MatchingSource
+from triptych_export.towers import VisionTower
+from triptych_models.families.matching import MatchingConfig
 
 _SENTENCES = 8
 _MOST_TOKENS = 96
@@ -50,14 +53,18 @@ class _Seen(nn.Module):
 
 class MatchingGate:
     def __init__(
-        self, source: MatchingSource, text: str | None = None, images: Sequence[Image.Image] = ()
+        self,
+        tower: VisionTower,
+        config: MatchingConfig,
+        tokenizer: Tokenizer,
+        text: str | None = None,
+        images: Sequence[Image.Image] = (),
     ) -> None:
-        self._source = source
+        self._tower = tower
         self._images = list(images) or [draw() for draw in drawings.JUDGED]
         sentences = samples.sentences(samples.prose() if text is None else text)[:_SENTENCES]
         if text is None:  # Most prose matches no picture, and every such score is near 0.
             sentences += [f"a {draw.__name__.replace('_', ' ')}" for draw in drawings.JUDGED]
-        config, tokenizer = source.matching.config, source.matching.tokenizer
         most = min(_MOST_TOKENS, config.max_position_embeddings)
         texts = [one.ids[:most] for one in tokenizer.encode_batch(sentences)]
         self._texts = [ids for ids in texts if ids and max(ids) < config.vocab_size]
@@ -74,9 +81,10 @@ class MatchingGate:
         ]
 
     def _ours(self, repository: Path, manifest: Manifest) -> _Answers:
+        assert manifest.vision
         tower = running.image_graphs(repository, manifest)
         networks, images, odds = running.matching_networks(repository, manifest), [], []
-        for batch in running.through(tower, self._images, self._source.vision_spec()):
+        for batch in running.through(tower, self._images, manifest.vision):
             images.append(torch.from_numpy(networks.image_vectors(batch)))
             odds += [torch.from_numpy(networks.match_logits(one, self._texts)) for one in batch]
         texts = normalize(torch.from_numpy(networks.text_vectors(self._texts))[:, 0])
@@ -86,14 +94,14 @@ class MatchingGate:
     @torch.no_grad()
     def _theirs(self) -> _Answers:
         say("Loading the reference in transformers")
-        model = streamed.load(self._source.checkpoint, "Blip2ForImageTextRetrieval")
+        model = streamed.load(self._tower.checkpoint, "Blip2ForImageTextRetrieval")
         model.config.image_token_index = None  # Or it would drop the first ids as placeholders.
         rows = [torch.tensor(ids) for ids in self._texts]
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
         mask = nn.utils.rnn.pad_sequence([torch.ones_like(one) for one in rows], batch_first=True)
         tower, images, matches = model.vision_model, [], []
         for group in track(running.in_groups(self._images), "Running the reference"):
-            for features in tower(reference.tower_pixels(self._source.matching.tower, group))[0]:
+            for features in tower(reference.tower_pixels(self._tower, group))[0]:
                 model.vision_model = _Seen(features)
                 contrast = model(torch.empty(1), ids, mask)
                 match = model(torch.empty(len(ids)), ids, mask, use_image_text_matching_head=True)

@@ -12,15 +12,11 @@ import torch
 
 from triptych_backend.engine.encoding import padded
 from triptych_backend.runtime.onnx.graph import open_session
-from triptych_contract.errors import TriptychError
 from triptych_contract.runtimes import RuntimeSpec
-from triptych_export.encoders.probing import per_item, same
-from triptych_export.encoders.source import Encoder
+from triptych_export.families.any_encoder.opening import Encoder
+from triptych_export.families.any_encoder.probing import per_item, same
+from triptych_export.families.base import Untraceable
 from triptych_export.progress import say
-
-
-class Untraceable(TriptychError):
-    pass
 
 
 def trace_encoder(encoder: Encoder, runtime: RuntimeSpec, path: Path) -> None:

@@ -8,25 +8,15 @@ from PIL import Image
 
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import (
-    EncoderManifest,
     Manifest,
     exports_in,
     read_manifest,
 )
-from triptych_export.encoders.source import open_encoder
-from triptych_export.gate.checks import Gate
-from triptych_export.gate.encoder import EncoderGate
-from triptych_export.gate.matching import MatchingGate
+from triptych_export.families.base import Source
 from triptych_export.gate.prompts import prompt_ids
 from triptych_export.image_files import list_images, read_image
 from triptych_export.progress import say
-from triptych_export.sources import (
-    EncoderSource,
-    MatchingSource,
-    Source,
-    open_any_source,
-    reopen_source,
-)
+from triptych_export.sources import open_as_exported, recorded_source
 from triptych_export.staging import finish_interrupted_export
 from triptych_readers.text_files import read_text
 
@@ -59,29 +49,19 @@ def verify(
     for stored in manifests:
         # The gate judges answers and not speed, so any device will do.
         manifest = dataclasses.replace(stored, settings={**stored.settings, "cpu_fallback": True})
-        opened = (
-            open_any_source(source, None, trust_remote_code)
-            if source
-            else reopen_source(manifest.source, repository, trust_remote_code)
-        )
-        if isinstance(manifest, EncoderManifest) and isinstance(opened, Source):
-            # Format version 2 served OPT, T5, Llama and Qwen2 as encoders.
-            encoder = open_encoder(opened.checkpoint, trust_remote_code)
-            opened = EncoderSource(opened.kind, opened.location, opened.checkpoint, encoder)
-        if isinstance(opened, Source):
-            language = opened.language_model.within(manifest.language.context_tokens)
-            opened = dataclasses.replace(opened, language_model=language)
-        if (opened.language_spec(), opened.vision_spec()) != (manifest.language, manifest.vision):
-            raise TriptychError(f"{opened.location} is not what {manifest.name} was exported from")
-        if isinstance(opened, EncoderSource):
-            found = EncoderGate(opened.encoder, prose)(repository, manifest)
-        elif isinstance(opened, MatchingSource):
-            found = MatchingGate(opened, prose, pictures)(repository, manifest)
+        if source:
+            named = Source(source, trust_remote_code=trust_remote_code)
         else:
-            gate = Gate(opened, prose, pictures)
-            found = gate.vision(repository, manifest) if manifest.vision else []
-            found += gate.language(repository, manifest)
-        prompts = prompt_ids(opened.checkpoint, repository, manifest, trust_remote_code)
+            named = recorded_source(manifest.source, repository, trust_remote_code)
+        model = open_as_exported(named, manifest).within(manifest.language.context_tokens)
+        if (model.language_spec(), model.vision_spec()) != (manifest.language, manifest.vision):
+            raise TriptychError(f"{model.location} is not what {manifest.name} was exported from")
+        found = []
+        for check in model.checks(prose, pictures):
+            found += check(repository, manifest)
+        prompts = prompt_ids(
+            model.checkpoint, repository, manifest, trust_remote_code, model.prompt_cases
+        )
         yield dataclasses.replace(stored, fidelity=[prompts, *found])
 
 

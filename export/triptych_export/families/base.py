@@ -1,0 +1,139 @@
+"""What export and verify ask of a family."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from PIL.Image import Image
+
+from triptych_contract.errors import TriptychError
+from triptych_contract.manifest import Manifest, Measurement, Origin, TextSpec, VisionSpec
+from triptych_export import STARTER, STARTER_FOLDER
+from triptych_export.checkpoint import Checkpoint, open_checkpoint
+from triptych_export.gate.prompts import PromptCase, text_cases
+from triptych_export.parts import Part
+from triptych_export.poolers.colbert import refuse_colbert
+from triptych_export.poolers.pooler import Body, PoolerOptions
+from triptych_export.revisions import checkpoint_revision
+from triptych_export.targets import Target
+
+# Compares one component of the export in this repository with transformers.
+Check = Callable[[Path, Manifest], list[Measurement]]
+
+
+class UnknownFamily(TriptychError):
+    """No family takes the checkpoint. The registry adds the list of those that it knows."""
+
+
+class Untraceable(TriptychError):
+    """The model has no ONNX form, so only the torch runtime can serve it."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A SOURCE as the user named it: a hub id, a folder, or `starter`."""
+
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def folder(self) -> Path:
+        """`starter` always means the bundled bridge; a folder of that name is `./starter`."""
+        return STARTER_FOLDER if self.name == STARTER else Path(self.name).expanduser()
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        """With its small files fetched, and none of its weights."""
+        checkpoint = open_checkpoint(self.name, self.revision)
+        refuse_colbert(checkpoint)
+        return checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Destination:
+    """Where an export is being written. `scratch` is a folder that is deleted afterwards."""
+
+    repository: Path
+    manifest: Manifest
+    scratch: Path
+    # Whether the user named a precision, which is then tried even where it is slow.
+    precision_is_named: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceModel(ABC):
+    """The model that a SOURCE holds, with its config and the shapes of its weights checked."""
+
+    checkpoint: Checkpoint
+
+    @property
+    def location(self) -> str:
+        return self.checkpoint.source
+
+    def origin(self, repository: Path) -> Origin:
+        revision = checkpoint_revision(self.checkpoint)
+        if self.checkpoint.revision:
+            return Origin(kind="hub", location=self.location, revision=revision)
+        return folder_origin(self.location, revision, repository)
+
+    @abstractmethod
+    def body(self) -> Body:
+        """What the network itself decides about pooling."""
+
+    @abstractmethod
+    def language_spec(self) -> TextSpec: ...
+
+    def vision_spec(self) -> VisionSpec | None:
+        return None
+
+    def within(self, context_tokens: int | None) -> Self:
+        """With no longer a context than this. Only a model that generates can shorten its own."""
+        return self
+
+    def check_pooler(self, name: str, options: PoolerOptions) -> None:  # noqa: B027
+        """Refuse the options that this model cannot honour."""
+
+    def gains_from(self, target: Target) -> bool:
+        """Whether `--runtime auto` should try this target before its last resort."""
+        return True
+
+    @abstractmethod
+    def manifest(self, target: Target, **shared: Any) -> Manifest:
+        """`shared` has the fields that do not depend on the family."""
+
+    @abstractmethod
+    def parts(self, destination: Destination) -> list[Part]:
+        """In the order in which their precisions are chosen."""
+
+    @abstractmethod
+    def checks(self, text: str | None = None, images: Sequence[Image] = ()) -> list[Check]:
+        """One for each of `parts`. Without a text or images, the gate takes its own samples."""
+
+    def prompt_cases(
+        self, manifest: Manifest, load_options: dict[str, Any]
+    ) -> Iterator[PromptCase]:
+        """Requests, each with the ids that the checkpoint's own processor makes of it."""
+        return text_cases(self.checkpoint, manifest, load_options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """An entry of `registry.FAMILIES`."""
+
+    # As an error names it.
+    name: str
+    # Decided from the config alone, before any weight is fetched.
+    takes: Callable[[Source], bool]
+    open: Callable[[Source], SourceModel]
+    generates: bool
+    reads_images: bool
+
+
+def folder_origin(folder: str, revision: str, repository: Path) -> Origin:
+    location = os.path.relpath(folder, repository.resolve())
+    return Origin(kind="folder", location=location, revision=revision)
