@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from support import tiny
-from triptych_export.bridge.train import Recipe, train_bridge
+from triptych_export.bridge.train import TrainingOptions, train_bridge
 from triptych_export.export import ExportOptions, export
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -47,8 +47,8 @@ def tiny_gpt2(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_recipe(tiny_gpt2):
-    return Recipe(str(tiny.save_vit(tiny_gpt2.parent / "vit")), str(tiny_gpt2), 2, 3)
+def tiny_training(tiny_gpt2):
+    return TrainingOptions(str(tiny.save_vit(tiny_gpt2.parent / "vit")), str(tiny_gpt2), 2, 3)
 
 
 @pytest.fixture(scope="session")
@@ -57,8 +57,8 @@ def colour_photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_bridge(tiny_gpt2, tiny_recipe, colour_photos):
-    train_bridge(colour_photos, tiny_gpt2.parent / "eyes", tiny_recipe)
+def tiny_bridge(tiny_gpt2, tiny_training, colour_photos):
+    train_bridge(colour_photos, tiny_gpt2.parent / "eyes", tiny_training)
     return tiny_gpt2.parent / "eyes"
 
 

@@ -18,7 +18,7 @@ from triptych_backend.runtime.slots import SlotRunner
 from triptych_contract import layout
 from triptych_contract.manifest import LanguageSpec, read_manifest
 from triptych_contract.settings import Settings
-from triptych_export.quantization.int8 import WHOLE_ROWS
+from triptych_export.quantization.int8 import PER_TOKEN
 
 _PROMPT_ROWS = 256
 _TRIES = 5
@@ -33,7 +33,7 @@ class Floor:
             3 * spec.layers // 2
         )
         self._blocks, self._head = (
-            [products(shapes, block, threads=None) for block in (WHOLE_ROWS, 128)]
+            [products(shapes, block, threads=None) for block in (PER_TOKEN, 128)]
             for shapes in (blocks, [(spec.vocab_size, spec.width)])
         )
         self._row_s = min(least_seconds(self._blocks, _PROMPT_ROWS, 2)) / _PROMPT_ROWS

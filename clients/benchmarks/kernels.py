@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from triptych_backend.runtime.onnx.graph import open_session
-from triptych_export.lowering.by_rows import RowProducts
 from triptych_export.lowering.cpu import CpuLowering, int8_product
+from triptych_export.lowering.per_token import PerTokenProducts
 from triptych_export.lowering.writer import GraphWriter
-from triptych_export.quantization.int8 import WHOLE_ROWS
+from triptych_export.quantization.int8 import PER_TOKEN
 
 
 def products(shapes: Sequence[tuple[int, int]], block: int | None, threads: int | None) -> Any:
@@ -29,8 +29,8 @@ def products(shapes: Sequence[tuple[int, int]], block: int | None, threads: int 
                     f"weight.{index}",
                     torch.rand(shape).sub_(0.5) * (12 / shape[1]) ** 0.5,
                 )
-                if block == WHOLE_ROWS:
-                    x = RowProducts(writer, mixed=True)(name, x, weight)
+                if block == PER_TOKEN:
+                    x = PerTokenProducts(writer, hadamard=True)(name, x, weight)
                 elif block:
                     x = int8_product(writer, name, x, weight, None, block)
                 else:

@@ -28,8 +28,8 @@ def cached_repository(source: str, options: object) -> Path:
     folder = Path(source).expanduser()
     location = str(folder.resolve()) if folder.is_dir() else source
     machine = has_int8_dot_products(), gpu_facts()
-    recipe = digest_of(location, options, machine, exporter_revision())
-    stem = f"{default_name(source)}-{recipe[:_KEY_LENGTH]}"
+    key = digest_of(location, options, machine, exporter_revision())
+    stem = f"{default_name(source)}-{key[:_KEY_LENGTH]}"
     revision = source_revision(source)
     if revision is None and (latest := _latest(stem)):
         say(f"The revision of {source} cannot be looked up; using its latest export, {latest}")

@@ -2,7 +2,7 @@
 
 import tempfile
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 
 from triptych_contract import layout
@@ -26,7 +26,7 @@ from triptych_export import targets
 from triptych_export.families.base import Check, Destination, SourceModel, Untraceable
 from triptych_export.gate.compare import CLASS_GAP, RELATIVE_ERROR
 from triptych_export.gate.prompts import prompt_ids
-from triptych_export.parts import Part, Recipe, precisions_to_try
+from triptych_export.parts import Candidate, Part, precisions_to_try
 from triptych_export.perf_inputs import write_perf_inputs
 from triptych_export.poolers.pooler import Pooler, PoolerOptions, read_pooler
 from triptych_export.progress import say
@@ -115,16 +115,16 @@ def refuse_another_source(repository: Path, new: Manifest) -> None:
         )
 
 
-def _with_room(one: Measurement, part: Part, recipe: Recipe, asked: str) -> Measurement:
-    """A line as a recipe is chosen by it, which for some int8 is stricter than the gate."""
-    int8 = [precision.int8 for precision in recipe if precision.int8]
-    if int8 and asked == "auto" and one.name == CLASS_GAP:
+def _with_margin(one: Measurement, part: Part, candidate: Candidate, asked: str) -> Measurement:
+    """With the limit that a candidate is chosen by, which for some int8 is below the gate's."""
+    quantised = [precision.spec for precision in candidate if precision.spec.bits]
+    if quantised and asked == "auto" and one.name == CLASS_GAP:
         # It is a worst case, and texts that the model is less sure of can double it.
         return replace(one, limit=0.5 * one.limit)
-    # The coarsest recipes must leave some of a limit to other inputs, and to later stages. An
+    # The coarsest candidates must leave some of a limit to other inputs, and to later stages. An
     # encoder has no later stage, and its vectors' error hardly depends on the text.
-    last = "language_model" in part.names
-    coarse = any(way.by_rows and (way.mixed or not last) for way in int8)
+    is_last = "language_model" in part.names
+    coarse = any(spec.per_token and (spec.hadamard or not is_last) for spec in quantised)
     if coarse and "encoder" not in part.names and one.bound == "at most":
         return replace(one, limit=0.75 * one.limit)
     return one
@@ -224,19 +224,20 @@ class _Exporter:
         self, part: Part, check: Check | None, folder: Path, manifest: Manifest
     ) -> Manifest:
         """Write the part at the first precision that passes, and record it."""
-        asked, labels = self._options.precision, dict(manifest.precisions)
+        asked = self._options.precision
+        written = dict(manifest.quantization)
         names = precisions_to_try(manifest, asked)
-        for recipe in (recipe for name in names for recipe in part.recipes(name)):
-            for graph, precision in zip(part.names, recipe, strict=True):
-                if labels.get(graph) != precision.label:
+        for candidate in chain.from_iterable(map(part.candidates, names)):
+            for graph, precision in zip(part.names, candidate, strict=True):
+                if written.get(graph) != precision.spec:
                     part.write(graph, precision)
-                    labels[graph] = precision.label
-            tried = replace(manifest, precisions=dict(labels))
+                    written[graph] = precision.spec
+            tried = replace(manifest, quantization=dict(written))
             write_manifest(tried, folder)  # The gate's ranks read it.
             found = _run_check(check, part.names[0], folder, tried) if check else []
             if self._options.random_weights:
                 found = [one for one in found if one.name.endswith(RELATIVE_ERROR)]
-            judged = [_with_room(one, part, recipe, asked) for one in found]
+            judged = [_with_margin(one, part, candidate, asked) for one in found]
             failures = "; ".join(
                 f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
                 for one in judged

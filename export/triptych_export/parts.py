@@ -1,6 +1,7 @@
 """The parts of an export that the gate judges one by one, and the precisions to try for each."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ from torch import Tensor
 from triptych_backend.inputs.images import to_pixel_values
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest
+from triptych_contract.quantization import QuantSpec
 from triptych_export import samples
 from triptych_export.gate.texts import Sample, after_image, as_sample, token_windows
 from triptych_export.graph_specs import language_graphs, tower_graph
@@ -19,8 +21,7 @@ from triptych_export.language_models import LanguageModel
 from triptych_export.lowering.description import GraphSpec, Precision
 from triptych_export.progress import say
 from triptych_export.quantization.calibration import ChannelSizes, blend, calibrate
-from triptych_export.quantization.int8 import Int8
-from triptych_export.quantization.processor import mixed_rows_pay
+from triptych_export.quantization.processor import hadamard_pays
 from triptych_export.samples.drawings import calibration_pictures
 from triptych_export.targets import write_graph
 from triptych_export.tokenizer import write_tokenizer
@@ -28,10 +29,14 @@ from triptych_export.towers import VisionTower
 from triptych_export.weights import Network
 
 # A precision for each of a part's graphs, in their order.
-Recipe = tuple[Precision, ...]
-_FP32 = Precision()
-# Below this, unmixed rows pass the gate on some texts and fail on others, as they do for GPT-2.
-_LEAST_WEIGHTS_FOR_ROWS = 500_000_000
+Candidate = tuple[Precision, ...]
+_FP32 = Precision.of_floats("fp32")
+_GROUPS_OF_128 = QuantSpec(bits=8, group_size=128)
+_GROUPS_OF_32 = QuantSpec(bits=8, group_size=32)
+_BLOCKS_PER_TOKEN = QuantSpec(bits=8, group_size=128, per_token=("blocks",))
+# Below this, a scale per token with no Hadamard matrix passes the gate on some texts and fails on
+# others, as it does for GPT-2.
+_LEAST_WEIGHTS_FOR_PER_TOKEN = 500_000_000
 
 
 def precisions_to_try(manifest: Manifest, asked: str) -> list[str]:
@@ -48,7 +53,7 @@ class Part(Protocol):
     def names(self) -> Sequence[str]:
         """Its graphs."""
 
-    def recipes(self, precision: str) -> Iterable[Recipe]:
+    def candidates(self, precision: str) -> Iterable[Candidate]:
         """Fastest first."""
 
     def write(self, graph: str, precision: Precision) -> None: ...
@@ -95,24 +100,23 @@ class LanguagePart(OwnNetworks):
 
         super().__init__(language_graphs(language, self._runtime), repository, manifest)
 
-    def recipes(self, precision: str) -> list[Recipe]:
-        on_cpu = not self._runtime.uses_gpu
+    def candidates(self, precision: str) -> list[Candidate]:
         if precision not in self._runtime.precisions:  # Experts, in an int8 export for TensorRT.
             precision = "fp16"
         if precision != "int8":
-            return [(Precision(precision),) * len(self.names)]
-        sizes = self._calibrate() if on_cpu else [{}] * len(self.names)
-        if self._spec.has_experts:
-            # A rounding error before the router can change its choice, which is a large error.
-            others = ("*.qkv", "*.attention_out", "*.mlp", "head")
-            ladder = Int8(sizes[0], 128), Int8(sizes[0], 32), Int8(sizes[0], 32, wide=others)
-            return [(Precision("fp32", one),) for one in ladder]
+            return [tuple(Precision.of_floats(precision) for _ in self.names)]
         networks = self._language.networks
-        mixed = on_cpu and mixed_rows_pay(self._spec.width)
-        ladders = [
-            _int8_ladder(network, some, _is_large(self._network), mixed)
-            for network, some in zip(networks, sizes, strict=True)
-        ]
+        if self._runtime.uses_gpu:
+            ladders = [_int8_weights_ladder(network) for network in networks]
+        elif self._spec.has_experts:
+            ladders = [_int8_experts_ladder(self._calibrate()[0])]
+        else:
+            is_large = _is_large(self._network)
+            hadamard = hadamard_pays(self._spec.width)
+            ladders = [
+                _int8_ladder(network, sizes, is_large=is_large, hadamard=hadamard)
+                for network, sizes in zip(networks, self._calibrate(), strict=True)
+            ]
         return list(zip(*ladders, strict=False))
 
     def _calibrate(self) -> list[ChannelSizes]:
@@ -155,31 +159,45 @@ def early_blocks(network: Network[Any], one_in: int = 6) -> tuple[str, ...]:
 
 
 def _is_large(network: Network[Any]) -> bool:
-    return sum(map(Tensor.numel, network.module.parameters())) >= _LEAST_WEIGHTS_FOR_ROWS
+    return sum(map(Tensor.numel, network.module.parameters())) >= _LEAST_WEIGHTS_FOR_PER_TOKEN
+
+
+def _end_blocks(network: Network[Any]) -> tuple[str, str]:
+    """Rounding does the most harm in the first block, and then in the last."""
+    return "blocks.0", f"blocks.{len(network.module.blocks) - 1}"
+
+
+def _int8_weights_ladder(network: Network[Any]) -> list[Precision]:
+    first, last = _end_blocks(network)
+    return [
+        Precision.int8_weights(),
+        Precision.int8_weights(keep_floats=(first,)),
+        Precision.int8_weights(keep_floats=(first, last, "blocks.*.down")),
+    ]
+
+
+def _int8_experts_ladder(sizes: ChannelSizes) -> list[Precision]:
+    """A rounding error before the router can change its choice, which is a large error."""
+    all_but_experts = ("*.qkv", "*.attention_out", "*.mlp", "head")
+    specs = [_GROUPS_OF_128, _GROUPS_OF_32, replace(_GROUPS_OF_32, keep_floats=all_but_experts)]
+    return [Precision(spec, sizes) for spec in specs]
 
 
 def _int8_ladder(
-    network: Network[Any], sizes: ChannelSizes, large: bool, mixed: bool
+    network: Network[Any], sizes: ChannelSizes, *, is_large: bool, hadamard: bool
 ) -> list[Precision]:
-    """Rounding does the most harm in the first block, and then in the last.
-
-    Without `sizes` it is for TensorRT, which rounds weights alone.
-    """
-    count = len(network.module.blocks)
-    first, last = "blocks.0", f"blocks.{count - 1}"
-    if not sizes:
-        wides = [(), (first,), (first, last, "blocks.*.down")]
-        return [Precision("fp16", Int8({}, None, wide=wide)) for wide in wides]
-    recipes = [
-        *[Int8(sizes, 128, by_rows=("blocks",), grouped=early_blocks(network))] * large,
-        *[Int8(sizes, 128, by_rows=("blocks", "head"), mixed=True)] * mixed,
-        Int8(sizes, 128),
-        Int8(sizes, 128, fine=(first, last)),
-        Int8(sizes, 32, wide=(first,)),
-    ]
-    if count > 2:
-        recipes.append(Int8(sizes, 32, wide=(first, last, "head")))
-    return [Precision("fp32", recipe) for recipe in recipes]
+    first, last = _end_blocks(network)
+    specs = []
+    if is_large:
+        specs.append(replace(_BLOCKS_PER_TOKEN, keep_grouped=early_blocks(network)))
+    if hadamard:
+        specs.append(replace(_GROUPS_OF_128, per_token=("blocks", "head"), hadamard=True))
+    specs.append(_GROUPS_OF_128)
+    specs.append(replace(_GROUPS_OF_128, small_groups=(first, last)))
+    specs.append(replace(_GROUPS_OF_32, keep_floats=(first,)))
+    if len(network.module.blocks) > 2:
+        specs.append(replace(_GROUPS_OF_32, keep_floats=(first, last, "head")))
+    return [Precision(spec, sizes) for spec in specs]
 
 
 class WithTower(OwnNetworks):
@@ -191,26 +209,30 @@ class WithTower(OwnNetworks):
         self._tower = tower
         super().__init__([tower_graph(tower), *graphs], repository, manifest)
 
-    def recipes(self, precision: str) -> Iterator[Recipe]:
+    def candidates(self, precision: str) -> Iterator[Candidate]:
         rest = self.names[1:]
-        exact = [_FP32] * len(rest)
-        if not self._manifest.runtime_spec.uses_gpu and precision == "int8":
-            sizes = self._calibration[0]
-            if _is_large(self._tower.network):
-                early = early_blocks(self._tower.network)
-                yield Precision("fp32", Int8(sizes, 128, wide=early, by_rows=("blocks",))), *exact
-            if mixed_rows_pay(self._tower.network.module.patches.positions.shape[2]):
-                yield Precision("fp32", Int8(sizes, 128, by_rows=("blocks",), mixed=True)), *exact
-            for block in (128, 32):
-                yield Precision("fp32", Int8(sizes, block)), *exact
+        rest_in_fp32 = [_FP32] * len(rest)
+        if precision == "int8" and not self._manifest.runtime_spec.uses_gpu:
+            sizes, _ = self._calibration
+            for spec in self._int8_specs():
+                yield Precision(spec, sizes), *rest_in_fp32
             return
-        tower = half = Precision("fp16" if precision == "int8" else precision)
-        if precision == "int8":
-            tower = Precision("fp16", Int8({}, None))
-        if half != _FP32:
-            runtimes = (layout.runtime_of(self._manifest, name) for name in rest)
-            yield tower, *(half if one.uses_gpu else _FP32 for one in runtimes)
-        yield tower, *exact
+        floats = Precision.of_floats("fp16" if precision == "int8" else precision)
+        tower = Precision.int8_weights() if precision == "int8" else floats
+        if floats != _FP32:
+            runtimes = [layout.runtime_of(self._manifest, name) for name in rest]
+            yield tower, *(floats if runtime.uses_gpu else _FP32 for runtime in runtimes)
+        yield tower, *rest_in_fp32
+
+    def _int8_specs(self) -> Iterator[QuantSpec]:
+        """Of the tower, on the CPU."""
+        network = self._tower.network
+        if _is_large(network):
+            yield replace(_BLOCKS_PER_TOKEN, keep_floats=early_blocks(network))
+        if hadamard_pays(network.module.patches.positions.shape[2]):
+            yield replace(_BLOCKS_PER_TOKEN, hadamard=True)
+        yield _GROUPS_OF_128
+        yield _GROUPS_OF_32
 
     @cached_property
     def _calibration(self) -> tuple[ChannelSizes, Tensor]:

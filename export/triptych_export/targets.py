@@ -109,9 +109,9 @@ def write_graph(
     path = layout.graph_path(repository, manifest.name, spec.name)
     runtime = layout.runtime_of(manifest, spec.name)
     if runtime.stores_modules:
-        say(f"Writing {spec.name} ({precision.label})")
+        say(f"Writing {spec.name} ({precision.spec.label})")
         path = path.with_suffix(layout.MODULE_SUFFIX)
-        saved.save(spec.network.module, spec.network.weight, precision.floats, path)
+        saved.save(spec.network.module, spec.network.weight, precision.spec.floats, path)
     elif runtime.builds_engines:
         TensorRtLowering.write(spec, path, precision)
         build_for(manifest, spec.name, path, precision)
@@ -120,4 +120,6 @@ def write_graph(
 
 
 def build_for(manifest: Manifest, graph: str, path: Path, precision: Precision) -> None:
-    build_engine(path, engine_ranges(manifest, graph), precision.floats == "fp32", manifest.build)
+    build_engine(
+        path, engine_ranges(manifest, graph), precision.spec.floats == "fp32", manifest.build
+    )

@@ -8,7 +8,7 @@ import torch
 from PIL.Image import Resampling
 
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.pixels import PixelRecipe
+from triptych_contract.pixels import Preprocessing
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.language_models import LanguageModel, open_alone
 from triptych_export.weights import Network, WeightFiles, check_weights
@@ -22,7 +22,7 @@ _VIT_PROCESSOR = {"size": 224, "resample": Resampling.BILINEAR, "image_mean": 0.
 class VisionTower:
     checkpoint: Checkpoint
     network: Network[vit.Vit]
-    pixels: PixelRecipe
+    pixels: Preprocessing
     # The image processor of transformers that the gate compares our pixels with.
     processor_class: str
 
@@ -41,12 +41,14 @@ def open_vision_tower(checkpoint: Checkpoint) -> VisionTower:
     return VisionTower(
         checkpoint=checkpoint,
         network=network,
-        pixels=pixel_recipe(checkpoint, config.image_size, _VIT_PROCESSOR),
+        pixels=read_preprocessing(checkpoint, config.image_size, _VIT_PROCESSOR),
         processor_class="ViTImageProcessorPil",
     )
 
 
-def pixel_recipe(checkpoint: Checkpoint, image_size: int, usual: Mapping[str, Any]) -> PixelRecipe:
+def read_preprocessing(
+    checkpoint: Checkpoint, image_size: int, usual: Mapping[str, Any]
+) -> Preprocessing:
     """`usual` has the defaults of the checkpoint's processor class."""
     values = {**usual, **{k: v for k, v in checkpoint.image_processor().items() if v is not None}}
     if (size := values["size"]) not in (image_size, {"height": image_size, "width": image_size}):
@@ -61,7 +63,7 @@ def pixel_recipe(checkpoint: Checkpoint, image_size: int, usual: Mapping[str, An
         value = values[key] if values.get("do_normalize", True) else neutral
         return value if isinstance(value, list) else [value] * 3
 
-    return PixelRecipe(
+    return Preprocessing(
         size=image_size,
         resample=int(values["resample"]),
         rescale=values.get("rescale_factor", 1 / 255) if values.get("do_rescale", True) else 1.0,

@@ -29,18 +29,18 @@ def export_id_of(repository: Path, manifest: Manifest) -> str:
 
 
 def compute_export_id(repository: Path, manifest: Manifest) -> str:
-    """From the source's revision, the recipe, the exporter's revision and the files written.
+    """From the source's revision, the export's options, the exporter's revision and its files.
 
     The files cover what the others leave open: an attached head, and the rounding of a calibration.
     The manifest is taken as it is stored, so that a release which adds a field changes no id.
     """
     stored = json.loads(manifest_path(repository, manifest.name).read_bytes())
-    recipe = {key: value for key, value in stored.items() if key not in _NOT_IDENTIFYING}
+    identifying = {key: value for key, value in stored.items() if key not in _NOT_IDENTIFYING}
     files = {}
     for role in layout.stages(manifest):
         folder = layout.version_folder(repository, manifest.name, role)
         files[role] = digest_of_files(folder, filter(_is_data, folder.rglob("*")))
-    return digest_of(manifest.source.revision, recipe, files)[:_ID_LENGTH]
+    return digest_of(manifest.source.revision, identifying, files)[:_ID_LENGTH]
 
 
 def _is_data(path: Path) -> bool:
@@ -58,18 +58,12 @@ def describe(manifest: Manifest, settings: Settings, export_id: str) -> dict[str
         "ranks": ranks(manifest),
         "source": PurePath(source.location).name if source.kind == "folder" else source.location,
         "revision": source.revision,
-        "precision": _precision(manifest),
+        "precision": manifest.quantization[manifest.main_graph].precision,
         "width": _embedding_width(manifest),
         "context_tokens": _context_tokens(manifest, settings),
         "export_id": export_id,
         "sampling_defaults": manifest.sampling_defaults if manifest.generates else {},
     }
-
-
-def _precision(manifest: Manifest) -> str:
-    """Of the largest network, as `--precision` names it."""
-    first_word = manifest.precisions[manifest.main_graph].split()[0]
-    return first_word.removesuffix(",")
 
 
 def _embedding_width(manifest: Manifest) -> int | None:

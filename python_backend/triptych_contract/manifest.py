@@ -9,8 +9,9 @@ from typing import ClassVar, Literal
 import msgspec
 
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.pixels import PixelRecipe, Tiling
+from triptych_contract.pixels import Preprocessing, Tiling
 from triptych_contract.pooler import PoolerSpec
+from triptych_contract.quantization import QuantSpec
 from triptych_contract.runtimes import ONNX_RUNTIME, RuntimeSpec, runtime_named
 from triptych_contract.upgrade import upgrade
 
@@ -97,7 +98,7 @@ class VisionSpec:
     With `tiling`, `pixels` and `rows_per_image` are those of a page that has no tiles.
     """
 
-    pixels: PixelRecipe
+    pixels: Preprocessing
     rows_per_image: int
     query_width: int
     placeholder_id: int | None = None
@@ -150,7 +151,7 @@ class _Manifest:
     pooling: str = "last"
     pooler: PoolerSpec = field(default_factory=PoolerSpec)
     # Each graph's own.
-    precisions: dict[str, str] = field(default_factory=dict)
+    quantization: dict[str, QuantSpec] = field(default_factory=dict)
     # Only what the user chose.
     settings: dict[str, int | bool] = field(default_factory=dict)
     # Empty if the gate was skipped.
@@ -158,6 +159,11 @@ class _Manifest:
     exporter_revision: str | None = None
     # `identity.export_id_of` also gives one to an export that stores none.
     export_id: str | None = None
+
+    @property
+    def precisions(self) -> dict[str, str]:
+        """Each graph's label, for reports."""
+        return {graph: spec.label for graph, spec in self.quantization.items()}
 
     @property
     def runtime_spec(self) -> RuntimeSpec:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class PixelRecipe:
+class Preprocessing:
     """Resize to `size` x `size` with a Pillow filter, then `(value * rescale - mean) / std`."""
 
     size: int

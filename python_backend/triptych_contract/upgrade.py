@@ -9,6 +9,7 @@ Up to version 5, a field that an older version lacks means what its default mean
 `exporter_revision`, `export_id`, the pooler's `compares` and a folder's `revision`.
 """
 
+import re
 from typing import Any
 
 from triptych_contract.runtimes import TORCH, RuntimeSpec, runtime_named
@@ -18,6 +19,13 @@ Json = dict[str, Any]
 _PLAIN_ENGINE_LIMITS = {"max_batch_sequences": 32, "max_batch_tokens": 256}
 _MAX_ENCODER_TOKENS = 8192
 _HOST_CACHE_TOKENS = 16384
+_LABEL = re.compile(
+    r"(?P<floats>fp32|fp16|bf16)(, summed in parts)?"
+    r"|int8 (in groups of (?P<group_size>\d+)|weights in (?P<floats_beside_int8>\w+))"
+    r"(; by (?P<hadamard>mixed )?rows in (?P<per_token>[^;]+?)( but (?P<keep_grouped>[^;]+))?)?"
+    r"(; of 16 in (?P<small_groups>[^;]+))?"
+    r"(; (fp32|fp16|bf16) in (?P<keep_floats>[^;]+))?"
+)
 
 
 def upgrade(stored: Json, version: int) -> Json:
@@ -28,13 +36,15 @@ def upgrade(stored: Json, version: int) -> Json:
 
 
 def _to_version_6(old: Json, version: int) -> Json:
-    """Version 6 has three kinds of manifest, and stores only the settings that were chosen."""
+    """Version 6 has three kinds of manifest, only the settings that were chosen, and no labels."""
     new = {"build": {}, **old}
     filled_in = _filled_in(new, version)
     new["build"] = {**new["build"], "engine_limits": _engine_limits(new)}
     new["settings"] = {
         key: value for key, value in old["settings"].items() if filled_in.get(key) != value
     }
+    labels = new.pop("precisions")
+    new["quantization"] = {graph: _quant_spec(label) for graph, label in labels.items()}
     language = dict(old["language"])
     language["num_kv_heads"] = language.pop("heads")
     # Reading skips the fields that a kind does not have, such as an encoder's `layers` of 0.
@@ -45,6 +55,23 @@ def _kind(old: Json) -> str:
     if old.get("encoder"):
         return "encoder"
     return "matching" if old.get("matching") else "generator"
+
+
+def _quant_spec(label: str) -> Json:
+    match = _LABEL.fullmatch(label)
+    if not match:
+        raise ValueError(f"unknown precision {label!r}")
+    if match["floats"]:
+        return {"floats": match["floats"]}
+    spec = {
+        "floats": match["floats_beside_int8"] or "fp32",
+        "bits": 8,
+        "group_size": int(match["group_size"]) if match["group_size"] else None,
+        "hadamard": bool(match["hadamard"]),
+    }
+    for key in ("per_token", "keep_grouped", "small_groups", "keep_floats"):
+        spec[key] = match[key].split(", ") if match[key] else []
+    return spec
 
 
 def _text_runtime(old: Json) -> RuntimeSpec:

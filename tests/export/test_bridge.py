@@ -20,9 +20,9 @@ CAPTIONS = ['a "red", één; thing', "plain"]
 
 @pytest.mark.slow
 def test_the_command_trains_a_bridge_whose_score_is_what_transformers_gets(
-    colour_photos, tiny_recipe, tmp_path
+    colour_photos, tiny_training, tmp_path
 ):
-    frozen = ["--vision", tiny_recipe.vision, "--language-model", tiny_recipe.language_model]
+    frozen = ["--vision", tiny_training.vision, "--language-model", tiny_training.language_model]
     result = run_cli("bridge", "--data", colour_photos, "--out", tmp_path, *frozen, "--epochs=40")
     score = json.loads((tmp_path / "bridge.json").read_text())["held_out"]
     oracle, (_, held_out) = Oracle(tmp_path), read_dataset(colour_photos)
@@ -47,7 +47,7 @@ def test_the_command_trains_a_bridge_whose_score_is_what_transformers_gets(
     ],
 )
 def test_an_interrupted_run_resumes_to_the_same_weights(
-    colour_photos, tiny_recipe, tiny_bridge, tmp_path, monkeypatch, owner, step, stop_after
+    colour_photos, tiny_training, tiny_bridge, tmp_path, monkeypatch, owner, step, stop_after
 ):
     real_step, calls = getattr(owner, step), []
 
@@ -59,19 +59,19 @@ def test_an_interrupted_run_resumes_to_the_same_weights(
 
     monkeypatch.setattr(owner, step, counted)
     with pytest.raises(KeyboardInterrupt):
-        train.train_bridge(colour_photos, tmp_path / "resumed", tiny_recipe)
-    train.train_bridge(colour_photos, tmp_path / "resumed", tiny_recipe)
+        train.train_bridge(colour_photos, tmp_path / "resumed", tiny_training)
+    train.train_bridge(colour_photos, tmp_path / "resumed", tiny_training)
     on_resuming = len(calls) - stop_after - 1
-    train.train_bridge(colour_photos, tmp_path / "fresh", tiny_recipe)
+    train.train_bridge(colour_photos, tmp_path / "fresh", tiny_training)
 
     assert on_resuming < len(calls) - on_resuming - stop_after - 1
     weights = (tmp_path / "resumed/bridge.safetensors").read_bytes()
     assert weights == (tiny_bridge / "bridge.safetensors").read_bytes()
 
 
-def test_a_finished_bridge_is_not_overwritten(colour_photos, tiny_recipe, tiny_bridge):
+def test_a_finished_bridge_is_not_overwritten(colour_photos, tiny_training, tiny_bridge):
     with pytest.raises(TriptychError, match="already holds"):
-        train.train_bridge(colour_photos, tiny_bridge, dataclasses.replace(tiny_recipe, epochs=1))
+        train.train_bridge(colour_photos, tiny_bridge, dataclasses.replace(tiny_training, epochs=1))
 
 
 def test_a_bridge_finds_checkpoints_that_moved_with_it(tiny_bridge, tmp_path):
@@ -161,11 +161,11 @@ def test_empty_rows_of_the_metadata_are_counted(tmp_path, capsys):
     assert "skipped 2 as empty: line 3, line 4" in capsys.readouterr().err
 
 
-def test_an_unreadable_picture_is_found_before_training(tiny_recipe, tmp_path):
+def test_an_unreadable_picture_is_found_before_training(tiny_training, tmp_path):
     folder = folder_with(tmp_path, "metadata.jsonl", json_lines())
     (folder / "1.png").write_bytes(b"\0")
     with pytest.raises(TriptychError, match=r"1\.png is not a readable image"):
-        train.train_bridge(folder, tmp_path / "out", tiny_recipe)
+        train.train_bridge(folder, tmp_path / "out", tiny_training)
 
 
 def test_the_package_ships_the_bridge_alone_with_its_card():

@@ -14,6 +14,7 @@ from support.encoders import SEQUENCE
 from support.serving import run_cli
 from triptych import TriptychError
 from triptych_contract.manifest import read_manifest
+from triptych_contract.quantization import EXACT, QuantSpec
 from triptych_export import language_models, parts, samples
 from triptych_export.checkpoint import open_checkpoint
 from triptych_export.export import ExportOptions, export
@@ -22,7 +23,6 @@ from triptych_export.gate.prompts import prompt_ids
 from triptych_export.gate.texts import token_windows
 from triptych_export.lowering import cpu
 from triptych_export.lowering.description import GraphSpec, Precision
-from triptych_export.quantization.int8 import Int8
 from triptych_export.sources import open_source
 from triptych_export.verify import verify
 
@@ -128,10 +128,12 @@ def test_what_is_not_built_is_refused_rather_than_swapped_for_fp32(tiny_gpt2, tm
 
 def test_quantising_no_layer_is_an_error(tiny_bridge, tmp_path):
     network = open_source(str(tiny_bridge)).bridge.projection
-    recipe = Int8({"linear": torch.ones(384)}, 128, wide=("linear",))
+    quant = QuantSpec(bits=8, group_size=128, keep_floats=("linear",))
     spec = GraphSpec("p", network, {"queries": (np.float32, (1, 384))}, {"y": ()})
     with pytest.raises(TriptychError, match="no layer to quantise"):
-        cpu.CpuLowering.write(spec, tmp_path / "p.onnx", Precision("fp32", recipe))
+        cpu.CpuLowering.write(
+            spec, tmp_path / "p.onnx", Precision(quant, {"linear": torch.ones(384)})
+        )
 
 
 @pytest.mark.parametrize(
@@ -186,7 +188,7 @@ def test_a_rows_shift_and_its_single_logits_have_their_own_limits(shift, one_log
     ours[1, 7] += one_logit
     next_tokens = compare.NextTokens()
     next_tokens.add(ours, theirs, [0, 0, 0])
-    assert [one.passed for one in next_tokens.measurements(exact=True)] == passed
+    assert [one.passed for one in next_tokens.measurements(EXACT)] == passed
 
 
 @pytest.mark.long
@@ -196,7 +198,7 @@ def test_gpt2_passes_the_fp32_gate(tmp_path):
 
 
 def test_mixed_rows_pass_the_gate_and_are_really_rounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "mixed_rows_pay", lambda _: True)
+    monkeypatch.setattr(parts, "hadamard_pays", lambda _: True)
     source = tiny.save_gpt2(tmp_path / "lm", spread=0.05)
     manifest = export(str(source), tmp_path / "m", ExportOptions(random_weights=True))
     assert manifest.precisions["language_model"].endswith("by mixed rows in blocks, head")
@@ -207,11 +209,11 @@ def test_mixed_rows_pass_the_gate_and_are_really_rounded(tmp_path, monkeypatch):
     ("asked", "gap", "kept"),
     [("auto", 0.009, "int8"), ("auto", 0.011, "fp32"), ("int8", 0.011, "int8")],
 )
-def test_auto_keeps_a_classifiers_int8_only_with_room(
+def test_auto_keeps_a_classifiers_int8_only_with_a_margin(
     tiny_gpt2, tmp_path, monkeypatch, asked, gap, kept
 ):
-    def off_by_gap(_, theirs, exact):
-        return classes(theirs + (0 if exact else gap), theirs, exact)
+    def off_by_gap(_, theirs, limits):
+        return classes(theirs + (0 if limits.exact else gap), theirs, limits)
 
     classes = compare.classes
     monkeypatch.setattr(compare, "classes", off_by_gap)

@@ -22,7 +22,7 @@ def retrained(checkpoint, folder):
     return tiny.variant(checkpoint, folder, weights=lambda t: t.update({BIAS: t[BIAS] + 1}))
 
 
-def test_the_id_follows_the_source_the_recipe_and_the_exporter(tiny_gpt2, tmp_path, monkeypatch):
+def test_the_id_follows_the_source_the_options_and_the_exporter(tiny_gpt2, tmp_path, monkeypatch):
     def exported(source, **changes):
         return export(str(source), tmp_path / "models", replace(QUICK, **{"name": "m"} | changes))
 

@@ -19,7 +19,7 @@ from triptych import TriptychError
 from triptych_backend.inputs.images import normalised
 from triptych_backend.inputs.pages import from_page, grid_for, to_page
 from triptych_contract.manifest import GeneratorManifest, Origin
-from triptych_contract.pixels import PixelRecipe, Tiling
+from triptych_contract.pixels import Preprocessing, Tiling
 from triptych_export import weights
 from triptych_export.export import ExportOptions, export
 from triptych_export.families.any_encoder.model import EncoderModel
@@ -34,7 +34,7 @@ from triptych_models.layers import ops
 
 pytestmark = pytest.mark.slow
 
-REAL = PixelRecipe(1024, 3, 1 / 255, [0.5] * 3, [0.5] * 3), Tiling(768, 2, 6, 144, [127] * 3)
+REAL = Preprocessing(1024, 3, 1 / 255, [0.5] * 3, [0.5] * 3), Tiling(768, 2, 6, 144, [127] * 3)
 UNCHECKED = ExportOptions("ocr", precision="fp32", skip_verify=True)
 
 
@@ -135,18 +135,18 @@ def test_the_published_tiling_examples():
 @example(128, 93)
 @example(96, 96)
 def test_pixels_equal_the_processors(width, height):
-    recipe, tiling = (
-        PixelRecipe(128, 3, 1 / 255, [0.5] * 3, [0.5] * 3),
+    preprocessing, tiling = (
+        Preprocessing(128, 3, 1 / 255, [0.5] * 3, [0.5] * 3),
         Tiling(96, 2, 6, 144, [127] * 3),
     )
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
     theirs = transformers.DeepseekOcr2ImageProcessorPil(
         size={"height": 128, "width": 128}, tile_size=96
     )([image])
-    tiles, view = from_page(to_page(image, recipe, tiling), recipe, tiling)
+    tiles, view = from_page(to_page(image, preprocessing, tiling), preprocessing, tiling)
     expected = [*theirs.get("pixel_values_local", []), *theirs["pixel_values"]]
     for ours, wanted in zip([*tiles, *view], expected, strict=True):
-        assert np.abs(normalised(ours, recipe) - wanted).max() <= 1e-6
+        assert np.abs(normalised(ours, preprocessing) - wanted).max() <= 1e-6
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,10 @@ def bridge(
 
     Example: triptych bridge --data photos --out my-bridge
     """
-    from triptych_export.bridge.train import Recipe, describe, train_bridge
+    from triptych_export.bridge.train import TrainingOptions, describe, train_bridge
 
-    print(describe(train_bridge(data, out, Recipe(vision, language_model, qformer_epochs, epochs))))
+    options = TrainingOptions(
+        vision=vision, language_model=language_model, qformer_epochs=qformer_epochs, epochs=epochs
+    )
+    print(describe(train_bridge(data, out, options)))
     print(f"Saved the bridge in {out}, which is a SOURCE for export and serve")

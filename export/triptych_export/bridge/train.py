@@ -27,24 +27,24 @@ _SCORING_BATCH = 32
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingOptions:
     vision: str = "google/vit-base-patch16-224"
     language_model: str = "openai-community/gpt2"
     qformer_epochs: int = 3
     epochs: int = 5
 
 
-def train_bridge(data: Path, out: Path, recipe: Recipe) -> dict[str, float]:
+def train_bridge(data: Path, out: Path, options: TrainingOptions) -> dict[str, float]:
     """Train, or resume, and return the held-out score. That score never steers training."""
     if (out / DESCRIPTION).exists():
         raise TriptychError(f"{out} already holds a trained bridge; choose another --out")
     train, held_out = read_dataset(data)
     examples = train + held_out
-    tower = open_vision_tower(open_checkpoint(recipe.vision))
-    language = open_language_model(open_checkpoint(recipe.language_model))
+    tower = open_vision_tower(open_checkpoint(options.vision))
+    language = open_language_model(open_checkpoint(options.language_model))
     frozen = Frozen.of(tower.checkpoint), Frozen.of(language.checkpoint)
     if (bos_id := language.bos_id) is None or not language.eos_ids:
-        raise TriptychError(f"{recipe.language_model} names no bos_token_id or no eos_token_id")
+        raise TriptychError(f"{options.language_model} names no bos_token_id or no eos_token_id")
     captions = [_tokenize(example, language) for example in examples]
 
     work = out / "unfinished-training"
@@ -53,7 +53,7 @@ def train_bridge(data: Path, out: Path, recipe: Recipe) -> dict[str, float]:
     pictures = fingerprint(tower, list(row_of))
     features = cached_features(tower, list(row_of), work / f"features-{pictures}.f16")
     rows = np.array([row_of[example.image] for example in examples])
-    inputs = pictures, rows.tolist(), captions, len(train), recipe, frozen
+    inputs = pictures, rows.tolist(), captions, len(train), options, frozen
     run = hashlib.sha256(repr(inputs).encode())
 
     gpt2 = language.network.load()
@@ -83,12 +83,12 @@ def train_bridge(data: Path, out: Path, recipe: Recipe) -> dict[str, float]:
             "exact_captions": round(sum(int(ok.sum()) for _, ok in results) / len(held_out), 4),
         }
 
-    looking = Phase("Q-Former", recipe.qformer_epochs, 32, [(qformer, 7e-4), (picker, 7e-4)], pick)
+    looking = Phase("Q-Former", options.qformer_epochs, 32, [(qformer, 7e-4), (picker, 7e-4)], pick)
     rates: list[tuple[nn.Module, float]] = [(qformer, 3e-4), (projection, 2e-3)]
-    writing = Phase("Captions", recipe.epochs, 16, rates, lambda batch: write(batch)[0])
+    writing = Phase("Captions", options.epochs, 16, rates, lambda batch: write(batch)[0])
     list(run_phase(looking, len(train), work / f"qformer-{run.hexdigest()[:16]}.pt"))
     for epoch in run_phase(writing, len(train), work / f"captions-{run.hexdigest()[:16]}.pt"):
-        if epoch < recipe.epochs:
+        if epoch < options.epochs:
             say(describe(score()))
 
     for module in (qformer, projection):

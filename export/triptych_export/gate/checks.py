@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest, Measurement
+from triptych_contract.quantization import GateLimits, QuantSpec, limits_for
 from triptych_export import samples
 from triptych_export.gate import compare, running
 from triptych_export.gate.language_reference import Answer, answers
@@ -73,12 +74,11 @@ class Gate:
 
     @torch.no_grad()
     def language(self, repository: Path, manifest: Manifest) -> list[Measurement]:
-        exact = manifest.precisions["language_model"].startswith("fp32")
+        limits = manifest.quantization["language_model"].limits
         # First, so that the vision graphs have left the device when the cache is made.
         image_rows = self._our_image_rows(repository, manifest) if manifest.vision else []
-        cases = list(
-            zip(self._samples, (one.judged(exact) for one in self._their_answers), strict=True)
-        )
+        judged_answers = [one.judged(limits.exact) for one in self._their_answers]
+        cases = list(zip(self._samples, judged_answers, strict=True))
         runner = LanguageRunner(repository, manifest)
         next_tokens, own, read = compare.NextTokens(), [], []
         for (ids, cut), theirs in track(cases, "Comparing the language model with transformers"):
@@ -87,42 +87,43 @@ class Gate:
             next_tokens.add(logits[:-1], theirs.logits[:-1], judged[cut + 1 :])
             own.append((hidden[cut:], theirs.hidden[cut:]))
             read.append((hidden[:cut], theirs.hidden[:cut]) if cut else own[-1])
-        found = next_tokens.measurements(exact)
-        found.append(compare.relative_error("hidden states", *_sides(own), exact))
+        found = next_tokens.measurements(limits)
+        found.append(compare.relative_error("hidden states", *_sides(own), limits))
         if self._spec.reads_source:
-            found.append(compare.relative_error("encoder's states", *_sides(read), exact))
+            found.append(compare.relative_error("encoder's states", *_sides(read), limits))
         units = [(normalize(a), normalize(b)) for a, b in read]
-        found.append(compare.relative_error("embeddings", *_sides(units), exact))
+        found.append(compare.relative_error("embeddings", *_sides(units), limits))
         mine, reference_rows = ({"hidden": side} for side in _sides(read))
-        found += pooled_measurements(repository, manifest, mine, reference_rows, exact)
-        found += self._in_a_mixed_batch(runner, exact)
-        if exact or manifest.runtime_spec.uses_gpu:
-            found.append(self._greedy_text(runner, exact))
+        found += pooled_measurements(repository, manifest, mine, reference_rows, limits)
+        found += self._in_a_mixed_batch(runner, limits)
+        if limits.exact or manifest.runtime_spec.uses_gpu:
+            found.append(self._greedy_text(runner, limits))
         if image_rows:
             images = [rows.numpy() for rows in self._led(image_rows)]
             after = runner.read_together([self._after_image] * len(images), images)
-            exact = exact and _exact_vision(manifest)
-            found.append(_states("image to hidden states", after, self._after_their_images, exact))
+            limits = limits_for(manifest.quantization.values())
+            found.append(_states("image to hidden states", after, self._after_their_images, limits))
         return found
 
     @torch.no_grad()
     def vision(self, repository: Path, manifest: Manifest) -> list[Measurement]:
         """Also judges what the language model, which can magnify errors, makes of the rows."""
-        ours, exact = self._our_image_rows(repository, manifest), _exact_vision(manifest)
+        ours = self._our_image_rows(repository, manifest)
+        limits = limits_for(_vision_specs(manifest))
         after = [one.hidden for one in self._their_states(ours)]
         return [
-            compare.relative_error("image rows", ours, self._their_image_rows, exact),
-            _states("image rows, once read", after, self._after_their_images, exact),
+            compare.relative_error("image rows", ours, self._their_image_rows, limits),
+            _states("image rows, once read", after, self._after_their_images, limits),
         ]
 
     def _our_image_rows(self, repository: Path, manifest: Manifest) -> list[Tensor]:
-        key = manifest.runtime, repository, *_vision_precisions(manifest)
+        key = manifest.runtime, repository, *_vision_specs(manifest)
         if key not in self._image_rows:
             found = running.image_rows(repository, manifest, self._images)
             self._image_rows = {key: list(map(torch.from_numpy, found))}
         return self._image_rows[key]
 
-    def _in_a_mixed_batch(self, runner: LanguageRunner, exact: bool) -> list[Measurement]:
+    def _in_a_mixed_batch(self, runner: LanguageRunner, limits: GateLimits) -> list[Measurement]:
         """One long text, read in chunks while short ones start, decode and end beside it.
 
         Several sequences take other kernels than one, and so does each length of attention.
@@ -137,11 +138,11 @@ class Gate:
             self._their_batches[count] = answers(self._model, texts)
         theirs = self._their_batches[count]
         # The later half alone, so that an error at far positions is not averaged away.
-        judged = theirs[0].judged(exact).hidden
+        judged = theirs[0].judged(limits.exact).hidden
         far = slice(len(judged) // 2, len(judged))
         return [
-            _states("hidden states in a batch", ours, theirs, exact),
-            compare.relative_error("at long context", [ours[0][far]], [judged[far]], exact),
+            _states("hidden states in a batch", ours, theirs, limits),
+            compare.relative_error("at long context", [ours[0][far]], [judged[far]], limits),
         ]
 
     def _their_states(self, image_rows: list[Tensor]) -> list[Answer]:
@@ -152,14 +153,14 @@ class Gate:
         room = self._spec.context_tokens - len(self._after_image.ids)
         return [torch.cat([self._before_image, rows])[:room] for rows in image_rows]
 
-    def _greedy_text(self, runner: LanguageRunner, exact: bool) -> Measurement:
+    def _greedy_text(self, runner: LanguageRunner, limits: GateLimits) -> Measurement:
         half = most_tokens(self._spec) // 2
         prompts = [as_sample(self._spec, ids[: min(16, half)]) for ids in self._windows[:2]]
         count = min(_GREEDY_TOKENS, half)
         ours = runner.greedy(prompts, count)
         whole = [Sample(ids + new[:-1], cut) for (ids, cut), new in zip(prompts, ours, strict=True)]
         theirs = [one.logits[-count:] for one in answers(self._model, whole, logits=True)]
-        return compare.greedy_text(ours, theirs, exact)
+        return compare.greedy_text(ours, theirs, limits)
 
     @cached_property
     def _whole_model(self) -> Any:
@@ -185,22 +186,18 @@ class Gate:
 
 
 def _states(
-    name: str, ours: Sequence[Tensor], theirs: Sequence[Answer], exact: bool
+    name: str, ours: Sequence[Tensor], theirs: Sequence[Answer], limits: GateLimits
 ) -> Measurement:
-    wanted = [one.judged(exact).hidden for one in theirs]
+    wanted = [one.judged(limits.exact).hidden for one in theirs]
     found = [rows[: len(other)] for rows, other in zip(ours, wanted, strict=True)]
-    return compare.relative_error(name, found, wanted, exact)
+    return compare.relative_error(name, found, wanted, limits)
 
 
 def _sides(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
     return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
 
 
-def _vision_precisions(manifest: Manifest) -> list[str]:
+def _vision_specs(manifest: Manifest) -> list[QuantSpec]:
     return [
-        one for graph, one in manifest.precisions.items() if graph in layout.IMAGE_GRAPH_TENSORS
+        one for graph, one in manifest.quantization.items() if graph in layout.IMAGE_GRAPH_TENSORS
     ]
-
-
-def _exact_vision(manifest: Manifest) -> bool:
-    return set(_vision_precisions(manifest)) == {"fp32"}

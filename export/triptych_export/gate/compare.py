@@ -1,4 +1,4 @@
-"""The gate's measures and their limits. `exact` means fp32."""
+"""The gate's measures."""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from triptych_contract.manifest import Measurement
+from triptych_contract.quantization import GateLimits
 
 RELATIVE_ERROR = "relative L2 error"
 CLASS_GAP = "classes and scores: largest difference"
 
 
 def relative_error(
-    name: str, ours: Sequence[Tensor], theirs: Sequence[Tensor], exact: bool
+    name: str, ours: Sequence[Tensor], theirs: Sequence[Tensor], limits: GateLimits
 ) -> Measurement:
     """The root mean square of the items' relative L2 errors; at fp32, the worst of them.
 
@@ -23,32 +24,38 @@ def relative_error(
     errors = torch.stack(
         [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(ours, theirs, strict=True)]
     )
-    error = _number(errors.max() if exact else errors.square().mean().sqrt())
-    return Measurement(f"{name}: {RELATIVE_ERROR}", error, "at most", 1e-4 if exact else 0.03)
+    error = _number(errors.max() if limits.exact else errors.square().mean().sqrt())
+    return Measurement(f"{name}: {RELATIVE_ERROR}", error, "at most", limits.relative_error)
 
 
-def classes(ours: Tensor, theirs: Tensor, exact: bool) -> list[Measurement]:
+def classes(ours: Tensor, theirs: Tensor, limits: GateLimits) -> list[Measurement]:
     """Probabilities or scores, [rows, labels]."""
-    gap, most = _number((ours - theirs).abs().max()), 1e-4 if exact else 0.02
-    found = [Measurement(CLASS_GAP, gap, "at most", most)]
-    if not exact and ours.shape[1] > 1:
+    gap = _number((ours - theirs).abs().max())
+    found = [Measurement(CLASS_GAP, gap, "at most", limits.class_gap)]
+    if not limits.exact and ours.shape[1] > 1:
         share = float((ours.argmax(1) == theirs.argmax(1)).double().mean())
-        found.append(Measurement("classes: same top choice", share, "at least", 0.99))
+        found.append(
+            Measurement("classes: same top choice", share, "at least", limits.same_top_class)
+        )
     return found
 
 
-def greedy_text(ours: Sequence[list[int]], theirs: Sequence[Tensor], exact: bool) -> Measurement:
+def greedy_text(
+    ours: Sequence[list[int]], theirs: Sequence[Tensor], limits: GateLimits
+) -> Measurement:
     """Our tokens, against the reference's logits at each of those steps.
 
     Below fp32 a near tie may go either way, so the measure is how much less likely our choices are.
     """
-    if exact:
+    if limits.exact:
         same = [a == b.argmax(-1).tolist() for a, b in zip(ours, theirs, strict=True)]
         share = sum(same) / len(same)
         return Measurement("greedy text: share of prompts the same", share, "at least", 1.0)
     logits, tokens = torch.cat([*theirs]), torch.tensor(ours).view(-1, 1)
     loss = _number((logits.amax(-1, keepdim=True) - logits.gather(1, tokens)).mean())
-    return Measurement("greedy text: mean log-probability lost", loss, "at most", 0.02)
+    return Measurement(
+        "greedy text: mean log-probability lost", loss, "at most", limits.greedy_logprob_loss
+    )
 
 
 @dataclass
@@ -74,22 +81,34 @@ class NextTokens:
         ]
         self._columns.append(torch.stack(per_token))
 
-    def measurements(self, exact: bool) -> list[Measurement]:
+    def measurements(self, limits: GateLimits) -> list[Measurement]:
         gap, shift, divergence, same, extra_loss = torch.cat(self._columns, dim=1).double()
-        if exact:
+        if limits.exact:
             return [
                 Measurement(
-                    "centred logits: largest difference", _number(gap.max()), "at most", 1e-3
+                    "centred logits: largest difference",
+                    _number(gap.max()),
+                    "at most",
+                    limits.centred_logit_gap,
                 ),
                 Measurement(
-                    "mean logit: largest difference", _number(shift.max()), "at most", 1e-2
+                    "mean logit: largest difference",
+                    _number(shift.max()),
+                    "at most",
+                    limits.mean_logit_gap,
                 ),
             ]
         perplexity = _number(extra_loss.mean().expm1().abs())
         return [
-            Measurement("next token: mean KL", _number(divergence.mean()), "at most", 0.005),
-            Measurement("next token: same top choice", float(same.mean()), "at least", 0.96),
-            Measurement("perplexity: relative change", perplexity, "at most", 0.01),
+            Measurement(
+                "next token: mean KL", _number(divergence.mean()), "at most", limits.mean_kl
+            ),
+            Measurement(
+                "next token: same top choice", float(same.mean()), "at least", limits.same_top_token
+            ),
+            Measurement(
+                "perplexity: relative change", perplexity, "at most", limits.perplexity_change
+            ),
         ]
 
 

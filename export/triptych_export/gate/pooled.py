@@ -14,6 +14,7 @@ from triptych_contract.manifest import (
     Manifest,
     Measurement,
 )
+from triptych_contract.quantization import GateLimits
 from triptych_export.gate import compare
 
 # `hidden`, and `logits` if the head is inside the network: for each item, its rows.
@@ -21,7 +22,7 @@ Outputs = Mapping[str, Sequence[Tensor]]
 
 
 def pooled_measurements(
-    repository: Path, manifest: Manifest, ours: Outputs, theirs: Outputs, exact: bool
+    repository: Path, manifest: Manifest, ours: Outputs, theirs: Outputs, limits: GateLimits
 ) -> list[Measurement]:
     spec, head = manifest.pooler, manifest.pooler.head
     in_fp32 = replace(spec, head=head and replace(head, dtype="fp32"))
@@ -43,11 +44,11 @@ def pooled_measurements(
     found = []
     if isinstance(manifest, EncoderManifest) and (manifest.encoder.has_states or not head):
         vectors = finished("hidden", manifest.pooling, Finish())
-        found.append(compare.relative_error("embeddings", vectors[0], vectors[1], exact))
+        found.append(compare.relative_error("embeddings", vectors[0], vectors[1], limits))
     if head:
         # Each row of a language model is the last of some text, so all are judged.
         every_row = not head.layer or head.task == "token_classify" or manifest.pooling == "last"
         method = "all" if every_row else manifest.pooling
         classes = finished("hidden" if head.layer else "logits", method, Finish(classify=True))
-        found += compare.classes(torch.cat(classes[0]), torch.cat(classes[1]), exact)
+        found += compare.classes(torch.cat(classes[0]), torch.cat(classes[1]), limits)
     return found

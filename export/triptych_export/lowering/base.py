@@ -18,7 +18,13 @@ from triptych_export.lowering.description import GraphSpec, Precision
 from triptych_export.lowering.writer import GraphWriter
 from triptych_export.progress import track
 from triptych_export.quantization.calibration import MEAN
-from triptych_export.quantization.int8 import WHOLE_ROWS, balance, mix, quantise_rows
+from triptych_export.quantization.int8 import (
+    PER_TOKEN,
+    balance,
+    group_size_for,
+    mix,
+    quantise_per_output,
+)
 from triptych_export.tracing import trace
 from triptych_models.layers import ops, planes, rotary
 
@@ -36,9 +42,8 @@ class Lowering(ABC):
     def __init__(self, spec: GraphSpec, writer: GraphWriter, precision: Precision) -> None:
         self.network = spec.network
         self.writer = writer
-        self.precision = precision
-        self.int8 = precision.int8
-        self.sizes = precision.int8.sizes if precision.int8 else {}
+        self.quant = precision.spec
+        self.sizes = precision.sizes
         self.num_quantised = 0
         # Norms whose output is already divided by these factors, for the layers that read it.
         self.balanced: dict[fx.Node, Tensor] = {}
@@ -78,7 +83,7 @@ class Lowering(ABC):
         values: dict[fx.Node, Any] = {}
         with GraphWriter(path, cls.opsets) as writer:
             self = cls(spec, writer, precision)
-            for node in track(nodes, f"Writing {path.name} ({precision.label})"):
+            for node in track(nodes, f"Writing {path.name} ({precision.spec.label})"):
                 args: Any = fx.map_arg(node.args, values.__getitem__)
                 if node.op == "placeholder":
                     declared = spec.inputs.get(str(node.target))
@@ -95,7 +100,7 @@ class Lowering(ABC):
                 else:
                     raise NotImplementedError(f"no lowering for {node.format_node()}")
             self.finish()
-            if precision.int8 and not self.num_quantised:
+            if precision.spec.bits and not self.num_quantised:
                 raise TriptychError(f"int8 was asked for, but {path.stem} has no layer to quantise")
 
     def wide(self, x: str) -> str:
@@ -147,7 +152,7 @@ class Lowering(ABC):
         return self.writer.node("Slice", x, constant(start), constant(stop), constant(axis))
 
     def block(self, node: fx.Node, weight: Tensor) -> int | None:
-        block = self.int8.block_for(str(node.target), weight.shape[1]) if self.int8 else None
+        block = group_size_for(self.quant, str(node.target), weight.shape[1])
         self.num_quantised += bool(block)
         return block
 
@@ -161,7 +166,7 @@ class Lowering(ABC):
             one.op == "call_module" and isinstance(self.leaf(one), nn.Linear) for one in readers
         ):
             first = str(readers[0].target)
-            if "bias" in affine and self.int8 and self.int8.block_for(first, 1) == WHOLE_ROWS:
+            if "bias" in affine and group_size_for(self.quant, first, 1) == PER_TOKEN:
                 affine["bias"] = affine["bias"] - self.sizes[first + MEAN]
                 self.centred.add(node)
             weights = torch.cat([self.read(one, "weight") for one in readers])
@@ -196,13 +201,13 @@ class Lowering(ABC):
         if factors is None:
             return self.product(node, x, weight, bias, block)
         weight, centred = weight * factors, node.all_input_nodes[0] in self.centred
-        if centred or block == WHOLE_ROWS:
+        if centred or block == PER_TOKEN:
             # Rows have much in common. That part of the product is made here, and never rounded.
             mean = self.sizes[f"{node.target}{MEAN}"] / factors
             missing = weight @ mean
             if not centred:
-                seen = mix if self.int8 and self.int8.mixed else torch.clone
-                codes, scales = quantise_rows(seen(weight))
+                seen = mix if self.quant.hadamard else torch.clone
+                codes, scales = quantise_per_output(seen(weight))
                 missing -= seen(mean) @ codes.float() * scales
             bias = missing if bias is None else bias + missing
         return self.product(node, x, weight, bias, block)
@@ -215,7 +220,7 @@ class Lowering(ABC):
         hidden = self.normalise(x, head.norm, *affine)
         chosen = self.take_rows(hidden, logit_rows)
         weight = self.read(node, "vocab.weight")
-        if not (block := self.block(node, weight)) and self.precision.floats == "fp32":
+        if not (block := self.block(node, weight)) and self.quant.floats == "fp32":
             return hidden, add("MatMul", chosen, self.put(node, "vocab.weight", weight.T))
 
         # Plain rounding ruins GPT-2 here: its logits are small differences on top of a large part

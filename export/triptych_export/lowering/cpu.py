@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor, fx
 
+from triptych_contract.quantization import SMALLEST_GROUP
 from triptych_export.lowering.base import Lowering
-from triptych_export.lowering.by_rows import MICROSOFT, RowProducts
 from triptych_export.lowering.description import GraphSpec, Precision
+from triptych_export.lowering.per_token import MICROSOFT, PerTokenProducts
 from triptych_export.lowering.writer import GraphWriter
-from triptych_export.quantization.int8 import SMALLEST_BLOCK, WHOLE_ROWS, quantise
+from triptych_export.quantization.int8 import PER_TOKEN, quantise
 from triptych_models.layers import ops
 from triptych_models.layers.experts import Experts
 
@@ -52,15 +53,15 @@ class CpuLowering(Lowering):
         super().__init__(spec, writer, precision)
         self.qkv_by_layer: dict[int, str] = {}
         self.rules[Experts] = self.experts
-        self.by_rows = RowProducts(writer, bool(self.int8 and self.int8.mixed))
+        self.per_token = PerTokenProducts(writer, hadamard=self.quant.hadamard)
 
     def product(
         self, node: fx.Node, x: str, weight: Tensor, bias: Tensor | None, block: int | None
     ) -> str:
-        if block == WHOLE_ROWS:
+        if block == PER_TOKEN:
             before = node.all_input_nodes[0]
             lopsided = before.op == "call_module" and isinstance(self.leaf(before), ops.Activation)
-            product = self.by_rows(str(node.target), x, weight, lopsided)
+            product = self.per_token(str(node.target), x, weight, lopsided)
         elif block:
             return int8_product(self.writer, str(node.target), x, weight, bias, block)
         else:
@@ -81,7 +82,7 @@ class CpuLowering(Lowering):
         options = {"k": op.chosen, "domain": MICROSOFT, **_PLAIN_SWIGLU}
         # A group's size must divide both widths.
         block = math.gcd(self.block(node, op.router) or 1, width, op.down.shape[1])
-        if block < SMALLEST_BLOCK:
+        if block < SMALLEST_GROUP:
             first, second = (self.put(node, *one) for one in matrices.items())
             return add("MoE", x, logits, first, "", second, **options)
         stored = []

@@ -1,13 +1,14 @@
 """What to write: a network with its tensors' names and shapes, and a precision."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy.typing as npt
 from torch import nn
 
+from triptych_contract.quantization import QuantSpec
 from triptych_export.lowering.writer import Shape
-from triptych_export.quantization.int8 import Int8
+from triptych_export.quantization.calibration import ChannelSizes
 from triptych_export.weights import Network
 
 Inputs = dict[str, tuple[npt.DTypeLike, Shape]]
@@ -28,11 +29,20 @@ class GraphSpec:
 
 @dataclass(frozen=True)
 class Precision:
-    """`floats` is fp32, fp16 or bf16: the type of the matrix products that are not int8."""
+    """A `QuantSpec`, with the calibration that it takes to write a graph so.
 
-    floats: str = "fp32"
-    int8: Int8 | None = None
+    With no `sizes`, channels are not balanced: where activations are not rounded, that does more
+    harm than good.
+    """
 
-    @property
-    def label(self) -> str:
-        return self.int8.label(self.floats) if self.int8 else self.floats
+    spec: QuantSpec
+    sizes: ChannelSizes = field(default_factory=dict)
+
+    @staticmethod
+    def of_floats(floats: str) -> "Precision":
+        return Precision(QuantSpec(floats=floats))
+
+    @staticmethod
+    def int8_weights(keep_floats: tuple[str, ...] = ()) -> "Precision":
+        """For TensorRT, which rounds weights alone."""
+        return Precision(QuantSpec(floats="fp16", bits=8, keep_floats=keep_floats))

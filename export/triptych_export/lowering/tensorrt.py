@@ -42,7 +42,7 @@ class TensorRtLowering(Lowering):
 
     def __init__(self, spec: GraphSpec, writer: GraphWriter, precision: Precision) -> None:
         super().__init__(spec, writer, precision)
-        self.dtype = PRECISIONS[precision.floats].products
+        self.dtype = PRECISIONS[precision.spec.floats].products
         self.cache_type = tensor_dtype_to_np_dtype(ONNX_TYPES[self.dtype])
         self.width = spec.inputs["embeds"][1][-1] if "embeds" in spec.inputs else None
         self.halves: set[str] = set()

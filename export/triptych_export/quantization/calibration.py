@@ -50,7 +50,8 @@ def calibrate(network: Network[nn.Module], *inputs: Tensor) -> tuple[ChannelSize
 
 def blend(first: ChannelSizes, second: ChannelSizes) -> ChannelSizes:
     """The sizes for an even mix of two kinds of input."""
-    return {
-        name: (a + b) / 2 if name.endswith(MEAN) else torch.hypot(a, b) / 2**0.5
-        for name, (a, b) in ((name, (first[name], second[name])) for name in first)
-    }
+    blended = {}
+    for name, a in first.items():
+        b = second[name]
+        blended[name] = (a + b) / 2 if name.endswith(MEAN) else torch.hypot(a, b) / 2**0.5
+    return blended

@@ -1,63 +1,31 @@
 """The arithmetic of int8 weights."""
 
 import math
-from dataclasses import dataclass
 from fnmatch import fnmatch
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triptych_export.quantization.calibration import ChannelSizes
+from triptych_contract.quantization import SMALLEST_GROUP, QuantSpec
 
-SMALLEST_BLOCK = 16
-# In place of a block's size: one scale for each output's weights, and one for each row.
-WHOLE_ROWS = -1
+# In place of a group's size: one scale for each token, and one for each output's weights.
+PER_TOKEN = -1
 _MIXED_CHANNELS = 64
 
 
-@dataclass(frozen=True)
-class Int8:
-    """Weights, and on the CPU each row of activations, get one scale per `block` channels.
-
-    Scales never span rows, so a request's answer does not depend on its neighbours in a batch.
-    With no `block`, only weights are int8, with one scale for each output. With no `sizes`,
-    channels are not balanced: where activations are not rounded, that does more harm than good.
-    """
-
-    sizes: ChannelSizes
-    block: int | None
-    # Modules that get the smallest blocks, and modules that stay in floats.
-    fine: tuple[str, ...] = ()
-    wide: tuple[str, ...] = ()
-    # Modules that get `WHOLE_ROWS`, which rounds more and is over twice as fast on many rows.
-    by_rows: tuple[str, ...] = ()
-    grouped: tuple[str, ...] = ()  # Those among them that do not.
-    mixed: bool = False  # Whether channels go through `mix` before they are rounded by rows.
-
-    def label(self, floats: str) -> str:
-        parts = [f"int8 in groups of {self.block}" if self.block else f"int8 weights in {floats}"]
-        if self.by_rows:
-            kind = "mixed rows" if self.mixed else "rows"
-            others = f" but {', '.join(self.grouped)}" if self.grouped else ""
-            parts.append(f"by {kind} in {', '.join(self.by_rows)}{others}")
-        if self.fine:
-            parts.append(f"of {SMALLEST_BLOCK} in {', '.join(self.fine)}")
-        if self.wide:
-            parts.append(f"{floats} in {', '.join(self.wide)}")
-        return "; ".join(parts)
-
-    def block_for(self, layer: str, channels: int) -> int | None:
-        """None where the layer stays in floats."""
-        if _within(layer, self.wide):
-            return None
-        if not self.block:
-            return channels
-        if _within(layer, self.fine):
-            return SMALLEST_BLOCK
-        if _within(layer, self.by_rows) and not _within(layer, self.grouped):
-            return WHOLE_ROWS
-        return min(self.block, max(SMALLEST_BLOCK, 1 << (channels - 1).bit_length()))
+def group_size_for(spec: QuantSpec, layer: str, channels: int) -> int | None:
+    """How many of the layer's input channels share a scale. None where it stays in floats."""
+    if not spec.bits or _within(layer, spec.keep_floats):
+        return None
+    if not spec.group_size:
+        return channels
+    if _within(layer, spec.small_groups):
+        return SMALLEST_GROUP
+    if _within(layer, spec.per_token) and not _within(layer, spec.keep_grouped):
+        return PER_TOKEN
+    next_power_of_two = 1 << (channels - 1).bit_length()
+    return min(spec.group_size, max(SMALLEST_GROUP, next_power_of_two))
 
 
 def _within(layer: str, modules: tuple[str, ...]) -> bool:
@@ -72,10 +40,13 @@ def balance(size: Tensor, weight: Tensor) -> Tensor:
     """
     # Adding the median keeps a channel that the calibration happened not to excite from being blown
     # up, and from then setting its block's scale on the day that it fires.
-    activations, weights = (
-        x + x.median() + 1e-20 for x in (size.square(), weight.square().mean(0))
-    )
+    activations = _above_median(size.square())
+    weights = _above_median(weight.square().mean(0))
     return activations**0.25 / weights**0.25
+
+
+def _above_median(squares: Tensor) -> Tensor:
+    return squares + squares.median() + 1e-20
 
 
 def mixer(channels: int) -> Tensor:
@@ -83,7 +54,8 @@ def mixer(channels: int) -> Tensor:
 
     Without the signs, what all channels share would pile up in the first.
     """
-    size, matrix = math.gcd(channels, _MIXED_CHANNELS), torch.ones(1, 1)
+    size = math.gcd(channels, _MIXED_CHANNELS)
+    matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
     signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
@@ -91,7 +63,7 @@ def mixer(channels: int) -> Tensor:
 
 
 def mix(x: Tensor) -> Tensor:
-    """Spreads each large value over its neighbours, so that it no longer sets the row's scale.
+    """Spreads each large value over its neighbours, so that it no longer sets the token's scale.
 
     A product is unchanged when both its sides are mixed.
     """
@@ -107,7 +79,7 @@ def quantise(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-def quantise_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
+def quantise_per_output(weight: Tensor) -> tuple[Tensor, Tensor]:
     """[out, in] -> int8 codes [in, out], and scales [out].
 
     Without VNNI, the kernel adds the products of two neighbouring channels in 16 bits, and clips.

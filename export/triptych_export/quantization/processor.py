@@ -17,11 +17,14 @@ def has_int8_dot_products() -> bool:
     return not _DOT_PRODUCT_FLAGS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
 
 
-def mixed_rows_pay(width: int) -> bool:
-    """They beat both fp32 and int8 in groups, with VNNI and without."""
+def hadamard_pays(width: int) -> bool:
+    """Whether a scale per token, after a Hadamard matrix, is worth trying.
+
+    It beats both fp32 and int8 in groups, with VNNI and without.
+    """
     return width >= _LEAST_WIDTH
 
 
 def groups_pay(width: int) -> bool:
-    """Against fp32, on the many rows of an encoder's batch. With AVX2 alone they are slower."""
+    """Against fp32, on the many tokens of an encoder's batch. With AVX2 alone they are slower."""
     return width >= _LEAST_WIDTH and has_int8_dot_products()

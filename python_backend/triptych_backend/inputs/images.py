@@ -12,7 +12,7 @@ import pillow_heif
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from triptych_contract.errors import InvalidRequest
-from triptych_contract.pixels import PixelRecipe
+from triptych_contract.pixels import Preprocessing
 
 pillow_heif.register_heif_opener()
 # `decode` applies the configured limit to the header; Pillow's own would overrule a larger one.
@@ -85,16 +85,20 @@ def decode(file: bytes, max_pixels: int, name: str = "image") -> Image.Image:
         raise InvalidRequest(f"{name} is damaged or cut short ({error})") from error
 
 
-def to_pixel_values(image: Image.Image, recipe: PixelRecipe) -> npt.NDArray[np.float32]:
+def to_pixel_values(image: Image.Image, preprocessing: Preprocessing) -> npt.NDArray[np.float32]:
     """RGB image -> [3, size, size]."""
-    resized = image.resize((recipe.size, recipe.size), Image.Resampling(recipe.resample))
-    return normalised(np.asarray(resized), recipe)
+    resized = image.resize(
+        (preprocessing.size, preprocessing.size), Image.Resampling(preprocessing.resample)
+    )
+    return normalised(np.asarray(resized), preprocessing)
 
 
-def normalised(rgb: npt.NDArray[np.uint8], recipe: PixelRecipe) -> npt.NDArray[np.float32]:
+def normalised(rgb: npt.NDArray[np.uint8], preprocessing: Preprocessing) -> npt.NDArray[np.float32]:
     """[height, width, 3] -> [3, height, width]."""
-    levels = (np.arange(256) * recipe.rescale).astype(np.float32)
-    mean, std = (np.array(one, np.float32)[:, None] for one in (recipe.mean, recipe.std))
+    levels = (np.arange(256) * preprocessing.rescale).astype(np.float32)
+    mean, std = (
+        np.array(one, np.float32)[:, None] for one in (preprocessing.mean, preprocessing.std)
+    )
     return np.stack([row.take(rgb[..., n]) for n, row in enumerate((levels - mean) / std)])
 
 

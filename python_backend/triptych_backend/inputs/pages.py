@@ -5,7 +5,7 @@ import numpy.typing as npt
 from PIL import Image
 
 from triptych_contract.errors import InvalidRequest
-from triptych_contract.pixels import PixelRecipe, Tiling
+from triptych_contract.pixels import Preprocessing, Tiling
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -24,9 +24,13 @@ def grid_for(width: int, height: int, tiling: Tiling) -> tuple[int, int]:
     return best
 
 
-def to_page(image: Image.Image, recipe: PixelRecipe, tiling: Tiling) -> Bytes:
+def to_page(image: Image.Image, preprocessing: Preprocessing, tiling: Tiling) -> Bytes:
     """An RGB image -> the bytes of `layout.PAGE`."""
-    resample, side, tile = Image.Resampling(recipe.resample), recipe.size, tiling.tile_size
+    resample, side, tile = (
+        Image.Resampling(preprocessing.resample),
+        preprocessing.size,
+        tiling.tile_size,
+    )
     scale = side / max(image.size)
     width, height = (max(1, round(length * scale)) for length in image.size)
     view = Image.new("RGB", (side, side), tuple(tiling.background))
@@ -39,9 +43,9 @@ def to_page(image: Image.Image, recipe: PixelRecipe, tiling: Tiling) -> Bytes:
     return np.concatenate(parts)
 
 
-def from_page(page: Bytes, recipe: PixelRecipe, tiling: Tiling) -> tuple[Bytes, Bytes]:
+def from_page(page: Bytes, preprocessing: Preprocessing, tiling: Tiling) -> tuple[Bytes, Bytes]:
     """Tiles [n, size, size, 3], and the view [1, size, size, 3]."""
-    side, tile = recipe.size, tiling.tile_size
+    side, tile = preprocessing.size, tiling.tile_size
     count, rest = divmod(len(page) - 3 * side**2, 3 * tile**2)
     if rest or not 0 <= count <= tiling.most_tiles:
         raise InvalidRequest(f"page has {len(page)} bytes, which are not some tiles and a view")

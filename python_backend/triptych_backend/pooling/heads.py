@@ -68,9 +68,9 @@ class Heads:
         spec, path = manifest.pooler, layout.pooler_path(repository, manifest.name)
         has_layers = spec.projector or (spec.head and spec.head.layer)
         # A head of the model's type is as wide as the arithmetic of the network before it.
-        label = manifest.precisions.get("encoder") or manifest.precisions.get("language_model", "")
-        half = [name for name in ("fp16", "bf16") if name in label]
-        dtype = half[0] if half and spec.head and spec.head.dtype == "model" else "fp32"
+        dtype = "fp32"
+        if spec.head and spec.head.dtype == "model":
+            dtype = manifest.quantization[manifest.main_graph].floats
         try:
             return Heads(spec, load_file(path) if has_layers else {}, dtype)
         except (OSError, SafetensorError) as error:

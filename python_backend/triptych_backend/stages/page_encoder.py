@@ -21,7 +21,7 @@ class PageEncoder:
     ) -> None:
         """`load` takes the graphs to run in a row, and an item's shape."""
         assert vision.tiling
-        self._recipe, self._tiling = vision.pixels, vision.tiling
+        self._preprocessing, self._tiling = vision.pixels, vision.tiling
         sides = {"tile": vision.tiling.tile_size, "view": vision.pixels.size}
         self._graphs = {
             kind: load(layout.PAGE_GRAPHS[kind], (3, n, n)) for kind, n in sides.items()
@@ -30,7 +30,7 @@ class PageEncoder:
 
     def __call__(self, pages: Sequence[Bytes]) -> list[Floats]:
         """For each, the queries' outputs [rows, width]: its tiles', then its view's."""
-        parts = [from_page(page, self._recipe, self._tiling) for page in pages]
+        parts = [from_page(page, self._preprocessing, self._tiling) for page in pages]
         tiles = iter(self._run("tile", [tile for some, _ in parts for tile in some]))
         views = self._run("view", [view for _, (view,) in parts])
         return [
@@ -42,6 +42,8 @@ class PageEncoder:
         rows: list[Floats] = []
         for first in range(0, len(pictures), layout.MAX_BATCH_VIEWS):
             batch = pictures[first : first + layout.MAX_BATCH_VIEWS]
-            rows += list(self._graphs[kind](np.stack([normalised(p, self._recipe) for p in batch])))
+            rows += list(
+                self._graphs[kind](np.stack([normalised(p, self._preprocessing) for p in batch]))
+            )
             self.num_batches += 1
         return rows

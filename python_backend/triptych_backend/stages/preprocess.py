@@ -23,7 +23,7 @@ class PreprocessStage:
 
     def __init__(self, context: Context) -> None:
         assert context.manifest.vision
-        self._recipe = context.manifest.vision.pixels
+        self._preprocessing = context.manifest.vision.pixels
         self._tiling = context.manifest.tiling
         self._settings = context.settings
         self._workers = Workers(_WORKERS)
@@ -44,7 +44,9 @@ class PreprocessStage:
         if "ready_pixels" in inputs or len(inputs.tensors.get("image_files", ())) != 1:
             raise InvalidRequest("give one page in image_files")
         return {
-            PAGE.name: pages.to_page(next(self._images(inputs)), self._recipe, self._tiling)[None]
+            PAGE.name: pages.to_page(next(self._images(inputs)), self._preprocessing, self._tiling)[
+                None
+            ]
         }
 
     def _pixels(self, inputs: Inputs) -> Floats:
@@ -52,8 +54,10 @@ class PreprocessStage:
         if not given or not 1 <= len(inputs.tensors[given]) <= MAX_BATCH_IMAGES:
             raise InvalidRequest(f"give 1 to {MAX_BATCH_IMAGES} image_files or ready_pixels")
         if given == "ready_pixels":
-            return inputs.floats(given, (-1, 3, self._recipe.size, self._recipe.size))
-        return np.stack([images.to_pixel_values(one, self._recipe) for one in self._images(inputs)])
+            return inputs.floats(given, (-1, 3, self._preprocessing.size, self._preprocessing.size))
+        return np.stack(
+            [images.to_pixel_values(one, self._preprocessing) for one in self._images(inputs)]
+        )
 
     def _images(self, inputs: Inputs) -> Iterator[Image]:
         first = inputs.integer("first_item", 0, least=0)

@@ -10,20 +10,22 @@ from torch import nn
 from support.oracle import error
 from support.tiny import redraw
 from triptych_backend.runtime.onnx.graph import OnnxGraph
+from triptych_contract.quantization import QuantSpec
 from triptych_export.lowering.cpu import CpuLowering
 from triptych_export.lowering.description import GraphSpec, Precision
 from triptych_export.quantization.calibration import calibrate
-from triptych_export.quantization.int8 import Int8, quantise_rows
+from triptych_export.quantization.int8 import quantise_per_output
 from triptych_models.layers import ops
 from triptych_models.layers.experts import Experts
 
 
-def lowered(module, path, x, **recipe):
+def lowered(module, path, x, **changes):
     network = SimpleNamespace(
         module=module, weight=lambda name: module.get_parameter(name).detach()
     )
     spec = GraphSpec("g", network, {"input": (np.float32, ("rows", 64))}, {"y": ("rows", 64)})
-    CpuLowering.write(spec, path, Precision("fp32", Int8(calibrate(network, x)[0], 128, **recipe)))
+    quant = QuantSpec(bits=8, group_size=128, **changes)
+    CpuLowering.write(spec, path, Precision(quant, calibrate(network, x)[0]))
     return OnnxGraph([path], 1)
 
 
@@ -31,7 +33,7 @@ def lowered(module, path, x, **recipe):
 def test_by_rows_is_close_and_a_row_does_not_depend_on_its_neighbours(tmp_path, norm):
     layers = norm(64, 1e-6), nn.Linear(64, 255), ops.Activation("gelu"), nn.Linear(255, 64)
     module, x = redraw(nn.Sequential(*layers)), torch.randn(40, 64) + torch.randn(64)
-    graph = lowered(module, tmp_path / "g.onnx", x, by_rows=("*",))
+    graph = lowered(module, tmp_path / "g.onnx", x, per_token=("*",))
     x[1], x[2] = 0, x[2] * 1e4
     found = graph(x.numpy())
     assert 1e-3 < error(found, module(x).detach().numpy()) < 0.02
@@ -39,7 +41,7 @@ def test_by_rows_is_close_and_a_row_does_not_depend_on_its_neighbours(tmp_path, 
 
 
 def test_no_pair_of_codes_can_clip_a_16_bit_sum():
-    codes, _ = quantise_rows(torch.rand(500, 64, generator=torch.Generator().manual_seed(0)))
+    codes, _ = quantise_per_output(torch.rand(500, 64, generator=torch.Generator().manual_seed(0)))
     assert 127 <= codes.T.reshape(500, 32, 2).sum(-1).max() <= 32767 // 255
 
 

@@ -58,7 +58,8 @@ class EncoderGate:
         self._items = [item for item in self._items if item.ids and max(item.ids) < vocab_size]
 
     def __call__(self, repository: Path, manifest: Manifest) -> list[Measurement]:
-        exact, names = manifest.precisions["encoder"] == "fp32", self._encoder.module.outputs
+        limits = manifest.quantization["encoder"].limits
+        names = self._encoder.module.outputs
         settings = settings_for(manifest)
         kept = [
             n
@@ -82,8 +83,8 @@ class EncoderGate:
         found = []
         if self._encoder.spec.has_states:
             hidden = ours["hidden"], theirs["hidden"]
-            found.append(compare.relative_error("hidden states", *hidden, exact))
-        return found + pooled_measurements(repository, manifest, ours, theirs, exact)
+            found.append(compare.relative_error("hidden states", *hidden, limits))
+        return found + pooled_measurements(repository, manifest, ours, theirs, limits)
 
     @cached_property
     def _theirs(self) -> list[list[Tensor]]:

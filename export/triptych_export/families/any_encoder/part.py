@@ -7,16 +7,16 @@ from pathlib import Path
 from triptych_backend.engine.encoding import padded
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest
+from triptych_contract.quantization import QuantSpec
 from triptych_export import samples, targets
 from triptych_export.families.any_encoder.opening import Encoder
 from triptych_export.families.any_encoder.rewriting import TracedGraph
 from triptych_export.families.any_encoder.tracing import trace_encoder
 from triptych_export.lowering.description import Precision
-from triptych_export.parts import Recipe
+from triptych_export.parts import Candidate
 from triptych_export.progress import say
 from triptych_export.quantization.calibration import ChannelSizes
-from triptych_export.quantization.int8 import Int8
-from triptych_export.quantization.processor import groups_pay, mixed_rows_pay
+from triptych_export.quantization.processor import groups_pay, hadamard_pays
 from triptych_export.tokenizer import write_tokenizer
 
 
@@ -36,20 +36,21 @@ class EncoderPart:
         self._head_too = head is not None and head.dtype == "model"
         write_tokenizer(encoder.tokenizer, encoder.chat, repository, manifest)
 
-    def recipes(self, precision: str) -> Iterator[Recipe]:
+    def candidates(self, precision: str) -> Iterator[Candidate]:
         if precision != "int8":
-            yield (Precision(precision),)
+            yield (Precision.of_floats(precision),)
         elif self._manifest.runtime_spec.builds_engines:
-            yield (Precision("fp16", Int8({}, None)),)
+            yield (Precision.int8_weights(),)
         else:
             width = self._encoder.language.width
-            if mixed_rows_pay(width):
-                yield (Precision("fp32", Int8(self._sizes, 128, by_rows=("*",), mixed=True)),)
+            if hadamard_pays(width):
+                spec = QuantSpec(bits=8, group_size=128, per_token=("*",), hadamard=True)
+                yield (Precision(spec, self._sizes),)
             if not (self._insist or groups_pay(width)):
                 say("Skipping int8 in groups, which is no faster than fp32 here")
                 return
-            for block in (128, 32):
-                yield (Precision("fp32", Int8(self._sizes, block)),)
+            for group_size in (128, 32):
+                yield (Precision(QuantSpec(bits=8, group_size=group_size), self._sizes),)
 
     def write(self, graph: str, precision: Precision) -> None:
         if self._manifest.runtime_spec.stores_modules:

@@ -15,12 +15,12 @@ from triptych_backend.runtime.onnx.graph import open_session
 from triptych_backend.runtime.protocol import TokenBatch
 from triptych_contract.errors import TriptychError
 from triptych_export.lowering import cpu, tensorrt
-from triptych_export.lowering.by_rows import MICROSOFT, RowProducts
 from triptych_export.lowering.description import Precision
+from triptych_export.lowering.per_token import MICROSOFT, PerTokenProducts
 from triptych_export.lowering.writer import ONNX_TYPES, GraphWriter
 from triptych_export.progress import track
 from triptych_export.quantization.calibration import ChannelSizes
-from triptych_export.quantization.int8 import Int8, balance
+from triptych_export.quantization.int8 import balance, group_size_for
 from triptych_models.saved import PRECISIONS
 
 
@@ -61,14 +61,15 @@ class TracedGraph:
         }
 
     def write(self, path: Path, precision: Precision, head_too: bool) -> None:
-        graph, rounds = self._model.graph, precision.label != "fp32"
+        graph = self._model.graph
+        rounds = precision.spec.precision != "fp32"
         products = {node.output[0] for node in self.products(head_too)} if rounds else set()
         if rounds and not products:
             raise TriptychError(
-                f"{precision.label} was asked for, but there is no layer to convert"
+                f"{precision.spec.label} was asked for, but there is no layer to convert"
             )
         opsets = {one.domain: one.version for one in self._model.opset_import}
-        if precision.int8 and precision.int8.block:
+        if precision.spec.group_size:
             opsets[MICROSOFT] = 1
         kept = [node for node in graph.node if node.output[0] not in products]
         # A subgraph may read any weight by name.
@@ -81,13 +82,13 @@ class TracedGraph:
             for name, tensor in self._weights.items():
                 if nested or name in read:
                     writer.copy_weight(tensor, self._path.parent)
-            for node in track(graph.node, f"Writing {path.name} ({precision.label})"):
+            for node in track(graph.node, f"Writing {path.name} ({precision.spec.label})"):
                 if node.output[0] not in products:
                     writer.copy_node(node)
-                elif not (precision.int8 and precision.int8.by_rows):
+                elif not precision.spec.per_token:
                     writer.rename(self._product(node, writer, precision), node.output[0])
                 elif alike := readers.pop(node.input[0], None):
-                    results = self._by_rows(alike, writer, precision.int8)
+                    results = self._per_token(alike, writer, precision)
                     for one, result in zip(alike, results, strict=True):
                         writer.rename(result, one.output[0])
             for value in graph.input:
@@ -96,15 +97,15 @@ class TracedGraph:
                 *grid, last = value.type.tensor_type.shape.dim
                 writer.output(value.name, (*("lines", "columns")[: len(grid)], last.dim_value))
 
-    def _by_rows(
-        self, nodes: Sequence[onnx.NodeProto], writer: GraphWriter, int8: Int8
+    def _per_token(
+        self, nodes: Sequence[onnx.NodeProto], writer: GraphWriter, precision: Precision
     ) -> Iterator[str]:
         """Products of one value, such as attention's three, share its balance and its rounding."""
         weights, biases = zip(*map(self._operands, nodes), strict=True)
         x, key, *_ = nodes[0].input
-        factors = balance(int8.sizes[key], torch.cat(weights))
+        factors = balance(precision.sizes[key], torch.cat(weights))
         x = writer.node("Mul", x, writer.weight(f"{nodes[0].output[0]}.balance", 1 / factors))
-        product = RowProducts(writer, int8.mixed)
+        product = PerTokenProducts(writer, hadamard=precision.spec.hadamard)
         for node, weight, bias in zip(nodes, weights, biases, strict=True):
             y = product(name := node.output[0], x, weight * factors)
             yield y if bias is None else writer.node("Add", y, writer.weight(f"{name}.bias", bias))
@@ -117,15 +118,16 @@ class TracedGraph:
 
     def _product(self, node: onnx.NodeProto, writer: GraphWriter, precision: Precision) -> str:
         x, key, *_ = node.input
-        (weight, bias), name, int8 = self._operands(node), node.output[0], precision.int8
-        if int8 and int8.block:
-            factors = balance(int8.sizes[key], weight)
+        weight, bias = self._operands(node)
+        name = node.output[0]
+        if precision.spec.group_size:
+            factors = balance(precision.sizes[key], weight)
             x = writer.node("Mul", x, writer.weight(f"{name}.balance", 1 / factors))
-            block = int8.block_for(name, weight.shape[1])
+            block = group_size_for(precision.spec, name, weight.shape[1])
             assert block
             return cpu.int8_product(writer, name, x, weight * factors, bias, block)
-        dtype = PRECISIONS[precision.floats].products
-        matrix = tensorrt.matrix(writer, name, weight, dtype, bool(int8))
+        dtype = PRECISIONS[precision.spec.floats].products
+        matrix = tensorrt.matrix(writer, name, weight, dtype, int8=bool(precision.spec.bits))
         product = writer.node("MatMul", writer.node("Cast", x, to=ONNX_TYPES[dtype]), matrix)
         wide = writer.node("Cast", product, to=TensorProto.FLOAT)
         return (

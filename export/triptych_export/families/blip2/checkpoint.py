@@ -8,9 +8,9 @@ import torch
 from PIL.Image import Resampling
 
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.pixels import PixelRecipe
+from triptych_contract.pixels import Preprocessing
 from triptych_export.checkpoint import Checkpoint
-from triptych_export.towers import VisionTower, pixel_recipe
+from triptych_export.towers import VisionTower, read_preprocessing
 from triptych_export.weights import Network, WeightFiles
 from triptych_models.configs import read_config
 from triptych_models.families import vit
@@ -29,7 +29,7 @@ class Blip2Config:
 
     checkpoint: Checkpoint
     tower_module: vit.Vit
-    pixels: PixelRecipe
+    pixels: Preprocessing
     qformer: dict[str, Any]
     text: dict[str, Any]
 
@@ -76,7 +76,7 @@ def read_blip2_config(checkpoint: Checkpoint) -> Blip2Config:
             raise TriptychError(f"{network} with {key} {quote(given[key])} is not implemented")
     tower_config = read_config(vit.VitConfig, dataclasses.asdict(vit.VIT_G) | vision)
     side = tower_config.image_size
-    pixels = pixel_recipe(checkpoint, side, {**_PROCESSOR, "size": side})
+    pixels = read_preprocessing(checkpoint, side, {**_PROCESSOR, "size": side})
     qformer |= {key: values.get(key) for key in ("num_query_tokens", "image_text_hidden_size")}
     qformer["encoder_hidden_size"] = tower_config.hidden_size
     with torch.device("meta"):

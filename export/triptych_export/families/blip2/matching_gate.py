@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Manifest, Measurement
+from triptych_contract.quantization import limits_for
 from triptych_export import samples
 from triptych_export.families.blip2 import reference
 from triptych_export.gate import compare, running, streamed
@@ -73,11 +74,11 @@ class MatchingGate:
 
     def __call__(self, repository: Path, manifest: Manifest) -> list[Measurement]:
         ours, theirs = self._ours(repository, manifest), self._theirs
-        exact = set(manifest.precisions.values()) == {"fp32"}
+        limits = limits_for(manifest.quantization.values())
         return [
-            compare.relative_error("image vectors", [*ours.images], [*theirs.images], exact),
-            compare.relative_error("text vectors", [*ours.texts], [*theirs.texts], exact),
-            *compare.classes(ours.scores, theirs.scores, exact),
+            compare.relative_error("image vectors", [*ours.images], [*theirs.images], limits),
+            compare.relative_error("text vectors", [*ours.texts], [*theirs.texts], limits),
+            *compare.classes(ours.scores, theirs.scores, limits),
         ]
 
     def _ours(self, repository: Path, manifest: Manifest) -> _Answers:

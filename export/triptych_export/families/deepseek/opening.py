@@ -16,7 +16,7 @@ from triptych_contract.pixels import Tiling
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.families.deepseek import layouts
 from triptych_export.language_models import LanguageModel, language_spec, valid_ids
-from triptych_export.towers import pixel_recipe
+from triptych_export.towers import read_preprocessing
 from triptych_export.weights import Network, WeightFiles, check_weights
 from triptych_models.configs import read_config
 from triptych_models.families import flow, llama, qwen2, sam
@@ -69,7 +69,7 @@ def _page_reader(
 ) -> PageReader:
     tower, encoder = _sam_config(config), qwen2.read(config.vision_config.encoder_config.to_dict())
     side, given = tower.image_size, checkpoint.image_processor()
-    pixels = pixel_recipe(checkpoint, side, {**_PROCESSOR, "size": side})
+    pixels = read_preprocessing(checkpoint, side, {**_PROCESSOR, "size": side})
     options = read_config(_TilingOptions, {"tile_size": side * 3 // 4, **given})
     if not options.crop_to_patches or not options.min_patches <= options.max_patches <= _MOST_TILES:
         raise TriptychError(

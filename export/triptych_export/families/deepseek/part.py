@@ -10,13 +10,13 @@ from torch import Tensor
 from triptych_backend.inputs.images import to_pixel_values
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest
+from triptych_contract.quantization import QuantSpec
 from triptych_export.families.deepseek.opening import PageReader
 from triptych_export.graph_specs import image_graph
 from triptych_export.lowering.description import GraphSpec, Precision
-from triptych_export.parts import OwnNetworks, Recipe, early_blocks
+from triptych_export.parts import Candidate, OwnNetworks, early_blocks
 from triptych_export.progress import say
 from triptych_export.quantization.calibration import ChannelSizes, calibrate
-from triptych_export.quantization.int8 import Int8
 from triptych_export.samples import pages
 
 
@@ -25,9 +25,11 @@ class PagePart(OwnNetworks):
         self._reader = reader
         super().__init__(_graphs(reader), repository, manifest)
 
-    def recipes(self, precision: str) -> Iterator[Recipe]:
+    def candidates(self, precision: str) -> Iterator[Candidate]:
+        projection = Precision.of_floats("fp32")
         for tower, flow in self._pairs(precision):
-            yield *(tower, flow) * len(layout.PAGE_GRAPHS), Precision()
+            for_each_size = (tower, flow) * len(layout.PAGE_GRAPHS)
+            yield *for_each_size, projection
 
     def calibration_rows(self) -> Tensor:
         """The calibration page's view, as the language model receives it."""
@@ -36,18 +38,21 @@ class PagePart(OwnNetworks):
 
     def _pairs(self, precision: str) -> Iterator[tuple[Precision, Precision]]:
         if precision != "int8":
-            yield Precision(precision), Precision(precision)
+            yield Precision.of_floats(precision), Precision.of_floats(precision)
         elif self._manifest.runtime_spec.builds_engines:
-            yield Precision("fp16", Int8({}, None)), Precision("fp16", Int8({}, None))
-            yield Precision("fp16"), Precision("fp16", Int8({}, None))
+            yield Precision.int8_weights(), Precision.int8_weights()
+            yield Precision.of_floats("fp16"), Precision.int8_weights()
         else:
             towers, flows = map(self._int8_ladder, layout.PAGE_GRAPHS["view"], self._calibration[0])
             yield from zip(towers, flows, strict=True)
 
     def _int8_ladder(self, graph: str, sizes: ChannelSizes) -> list[Precision]:
         early = early_blocks(self._reader.networks[graph], one_in=3)
-        recipes = Int8(sizes, 128, wide=early, by_rows=("blocks",)), Int8(sizes, 32, wide=early)
-        return [Precision("fp32", one) for one in recipes]
+        specs = [
+            QuantSpec(bits=8, group_size=128, per_token=("blocks",), keep_floats=early),
+            QuantSpec(bits=8, group_size=32, keep_floats=early),
+        ]
+        return [Precision(spec, sizes) for spec in specs]
 
     @cached_property
     def _calibration(self) -> tuple[list[ChannelSizes], Tensor]:

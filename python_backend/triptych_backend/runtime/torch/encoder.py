@@ -35,7 +35,7 @@ class TorchEncoder(DeviceEncoder):
                 f"cannot load {folder}; export the model again ({error})"
             ) from error
         self._module = AnyEncoder(model, spec.inputs, has_head, spec.encoder_only)
-        self._dtype = PRECISIONS[manifest.precisions["encoder"]].products
+        self._dtype = PRECISIONS[manifest.quantization["encoder"].floats].products
         if self._dtype != torch.float32:
             self._module.round_products(self._dtype, head is not None and head.dtype == "model")
         self._module.to(device.where)
