@@ -71,7 +71,9 @@ def http_proxy(server, cert, key):
                 connection.request("POST", self.path, body, dict(self.headers))
                 response = connection.getresponse()
                 ours = [
-                    one for one in response.getheaders() if one[0].title().startswith("Inference")
+                    one
+                    for one in response.getheaders()
+                    if one[0].title().startswith(("Inference", "Content-Type"))
                 ]
                 return self.answer(response.status, response.read(), ours)
 

@@ -38,7 +38,7 @@ class ImageCache:
             found |= {key: rows.copy() for key, rows in zip(new, made, strict=True)}
         self._misses += len(new)
         self._hits += len(keys) - len(new)
-        for key in new:
+        for key in keys:
             if found[key].nbytes <= self._rows.maxsize and np.isfinite(found[key]).all():
                 self._rows[key] = found[key]
         return [found[key] for key in keys]

@@ -327,7 +327,7 @@ def test_more_requests_than_open_files_are_served_or_503(keyed, kind):
 
 
 def test_the_supervisor_outlives_the_front_and_the_api(keyless):
-    children = [child_of(keyless.process, f"triptych.{name}") for name in ("front", "api")]
+    children = [child_of(keyless.process, f"triptych.{name}") for name in ("front", "openai_api")]
     family = [*children, *children[0].children()]
     for child in children:
         child.kill()
