@@ -27,7 +27,8 @@ def api_process(triton_url: str) -> Iterator[str]:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr
-            if not (line := process.stderr.readline()).startswith("Ready"):
+            line = process.stderr.readline()
+            if not line.startswith("Ready"):
                 raise TriptychError(f"the API did not start: {line}")
             yield line.split()[-1]
         finally:

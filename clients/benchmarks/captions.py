@@ -60,15 +60,14 @@ def time_captions(source: Path, repository: Path, rounds: int) -> dict[str, Any]
     start = time.perf_counter()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         export_peak = pool.submit(_export, source, repository).result()
-    manifest, export_s = read_manifest(repository, _NAME), time.perf_counter() - start
+    export_s = time.perf_counter() - start
+    manifest = read_manifest(repository, _NAME)
     served, footprint = _time_server(repository, manifest, rounds)
-    rates = _time_peer(source, rounds) | served
-    best = {
-        load: max(
-            statistics.median(v) for (n, who), v in rates.items() if n == load and who != "Triptych"
-        )
-        for load in _LOADS
-    }
+    peer_rates = _time_peer(source, rounds)
+    rates = peer_rates | served
+    best = dict.fromkeys(_LOADS, 0.0)
+    for (load, _), values in peer_rates.items():
+        best[load] = max(best[load], statistics.median(values))
     return {
         "cores": usable_cores(),
         "precisions": manifest.precisions,
@@ -91,7 +90,9 @@ def time_captions(source: Path, repository: Path, rounds: int) -> dict[str, Any]
 
 def _export(source: Path, repository: Path) -> int:
     """With its gate. Gives this process's peak resident bytes."""
-    options = ExportOptions(_NAME, "onnxruntime", "int8", random_weights=True)
+    options = ExportOptions(
+        name=_NAME, runtime="onnxruntime", precision="int8", random_weights=True
+    )
     export(str(source), repository, options)
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
@@ -100,15 +101,18 @@ def photos() -> Iterator[bytes]:
     """All different, so that the image cache is no help."""
     for index in count():
         picture = np.array(drawings.JUDGED[index % len(drawings.JUDGED)]().resize((640, 480)))
-        Image.fromarray(np.roll(picture, index, axis=1)).save(file := io.BytesIO(), "JPEG")
+        file = io.BytesIO()
+        Image.fromarray(np.roll(picture, index, axis=1)).save(file, "JPEG")
         yield file.getvalue()
 
 
 def _rates(caption: Captioner, clients: int, rounds: int, source: Iterator[bytes]) -> list[float]:
     rates = []
     for _ in range(rounds):
-        files, start = [next(source) for _ in range(clients)], time.perf_counter()
-        if (tokens := caption(files)) != clients * _CAPTION_TOKENS:
+        files = [next(source) for _ in range(clients)]
+        start = time.perf_counter()
+        tokens = caption(files)
+        if tokens != clients * _CAPTION_TOKENS:
             raise TriptychError(
                 f"{clients} captions had {tokens} tokens, not {_CAPTION_TOKENS} each"
             )
@@ -125,20 +129,21 @@ def _time_server(
         return sum(len(one.token_ids) for one in answers)
 
     say("Timing the server")
-    ports, files, start = Ports.free(), photos(), time.perf_counter()
+    ports = Ports.free()
+    files = photos()
+    start = time.perf_counter()
     with (
         TritonServer([repository], ports, {"cache_tokens": _CACHE_TOKENS}) as server,
         Client(ports.url(ports.grpc), 1800) as client,
         ThreadPoolExecutor(Batching.max_batch_sequences) as pool,
     ):
-        ready_s, idle = time.perf_counter() - start, memory.resident_bytes(server.pid)
+        ready_s = time.perf_counter() - start
+        idle = memory.resident_bytes(server.pid)
         rates = {(load, "Triptych"): _rates(caption, load, rounds, files) for load in _LOADS}
         say("Filling the cache")
-        room = _CACHE_TOKENS
         length = min(_FILLING_PROMPT, manifest.language.context_tokens - _CAPTION_TOKENS)
-        prompts = [[7] * length] * min(
-            Batching.max_batch_sequences, room // (length + _CAPTION_TOKENS)
-        )
+        num_fitting = _CACHE_TOKENS // (length + _CAPTION_TOKENS)
+        prompts = [[7] * length] * min(Batching.max_batch_sequences, num_fitting)
         # Long answers, so that the first sequences are still there when the last has been read.
         options: dict[str, Any] = {"max_tokens": _CAPTION_TOKENS, "ignore_eos": True}
         list(pool.map(lambda ids: client.generate(_NAME, ids, **options), prompts))
@@ -152,7 +157,9 @@ def _time_peer(source: Path, rounds: int) -> dict[tuple[int, str], list[float]]:
     for precision, dtype in _PEER_TYPES.items():
         say(f"Timing transformers in {precision}")
         gc.collect()
-        caption, files, system = _peer(source, dtype), photos(), f"transformers {precision}"
+        caption = _peer(source, dtype)
+        files = photos()
+        system = f"transformers {precision}"
         # The first call also brings the weights into memory.
         (first,) = _rates(caption, 1, 1, files)
         hopeless = first * _HOPELESS < max(alone, default=0)

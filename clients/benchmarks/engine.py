@@ -26,7 +26,7 @@ from triptych_contract.manifest import default_name
 from triptych_export import STARTER
 from triptych_export.samples import drawings
 
-# Its context has room for 8,000 new tokens.
+# Its context holds 8,000 new tokens.
 _LONG_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Prompt tokens, clients and requests.
 _LOADS = ((PROMPT_TOKENS, 1, 4), (PROMPT_TOKENS, 16, 32), (512, 8, 8))
@@ -137,7 +137,8 @@ def _wait_and_step_s(client: Client, model: str) -> tuple[float, float]:
     options: dict[str, Any] = {"max_tokens": 12, "ignore_eos": True, "no_repeat_ngram_size": 1}
     with closing(client.stream(model, "Hello", **options)) as pieces:
         arrivals = [(time.perf_counter(), piece.num_output_tokens) for piece in pieces]
-    (first_at, first_count), (last_at, last_count) = arrivals[0], arrivals[-1]
+    (first_at, first_count) = arrivals[0]
+    (last_at, last_count) = arrivals[-1]
     return waited, (last_at - first_at) / (last_count - first_count)
 
 

@@ -16,7 +16,8 @@ def summary(values: Sequence[float]) -> dict[str, Any]:
 
 
 def tokens_per_s(requests: Sequence[Times], tokens: int) -> float:
-    if (counts := {len(times) - 1 for times in requests}) != {tokens}:
+    counts = {len(times) - 1 for times in requests}
+    if counts != {tokens}:
         raise TriptychError(f"answers had {sorted(counts)} tokens, not {tokens} each")
     took = max(times[-1] for times in requests) - min(times[0] for times in requests)
     return tokens * len(requests) / took
@@ -28,19 +29,22 @@ def latencies(rounds: Sequence[Sequence[Times]], streams: bool) -> dict[str, flo
     found = {"p99_ms": 1e3 * float(np.percentile([t[-1] - t[0] for t in requests], 99))}
     if not streams:
         return found
-    gaps = [
-        (after - before, before >= read)
-        for one in rounds
-        for read in [max(times[1] for times in one)]
-        for times in one
-        for before, after in pairwise(times[1:])
-        if after > before + 1e-3  # Tokens of one piece come together.
-    ]
+    gaps = []
+    ordinary_gaps = []
+    for one in rounds:
+        prompts_read_at = max(times[1] for times in one)
+        for times in one:
+            for before, after in pairwise(times[1:]):
+                if after <= before + 1e-3:  # Tokens of one piece come together.
+                    continue
+                gaps.append(after - before)
+                if before >= prompts_read_at:
+                    ordinary_gaps.append(after - before)
     return found | {
         "first_token_ms": 1e3 * statistics.median(t[1] - t[0] for t in requests),
         "per_token_ms": 1e3 * statistics.median((t[-1] - t[1]) / (len(t) - 2) for t in requests),
-        "ordinary_step_ms": 1e3 * statistics.median([g for g, calm in gaps if calm] or [0]),
-        "longest_stall_ms": 1e3 * max((gap for gap, _ in gaps), default=0),
+        "ordinary_step_ms": 1e3 * statistics.median(ordinary_gaps or [0]),
+        "longest_stall_ms": 1e3 * max(gaps, default=0),
     }
 
 
@@ -64,7 +68,8 @@ def compared(rates: Mapping[str, Sequence[float]], ours: str) -> list[dict[str, 
         statistics.median(values) for name, values in rates.items() if not name.startswith(ours)
     )
     best = max(peers, default=0)
-    return [
-        {"system": name, **summary(values), "ratio": best and statistics.median(values) / best}
-        for name, values in rates.items()
-    ]
+    rows = []
+    for name, values in rates.items():
+        ratio = statistics.median(values) / best if best else 0
+        rows.append({"system": name, **summary(values), "ratio": ratio})
+    return rows

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -20,8 +21,12 @@ from triptych_contract.manifest import LanguageSpec, read_manifest
 from triptych_contract.settings import Settings
 from triptych_export.quantization.int8 import PER_TOKEN
 
-_PROMPT_ROWS = 256
+_PROMPT_TOKENS = 256
 _TRIES = 5
+
+
+def _with_each_kernel(shapes: Sequence[tuple[int, int]]) -> list[Any]:
+    return [products(shapes, block, threads=None) for block in (PER_TOKEN, 128)]
 
 
 class Floor:
@@ -29,20 +34,17 @@ class Floor:
 
     def __init__(self, spec: LanguageSpec) -> None:
         # A block has as many weights as one and a half of its MLP.
-        blocks = [(4 * spec.width, spec.width), (spec.width, 4 * spec.width)] * (
-            3 * spec.layers // 2
-        )
-        self._blocks, self._head = (
-            [products(shapes, block, threads=None) for block in (PER_TOKEN, 128)]
-            for shapes in (blocks, [(spec.vocab_size, spec.width)])
-        )
-        self._row_s = min(least_seconds(self._blocks, _PROMPT_ROWS, 2)) / _PROMPT_ROWS
+        mlp = [(4 * spec.width, spec.width), (spec.width, 4 * spec.width)]
+        self._blocks = _with_each_kernel(mlp * (3 * spec.layers // 2))
+        self._head = _with_each_kernel([(spec.vocab_size, spec.width)])
+        self._token_s = min(least_seconds(self._blocks, _PROMPT_TOKENS, 2)) / _PROMPT_TOKENS
 
     def tokens_per_s(self, prompt_tokens: int, new_tokens: int, clients: int) -> float:
         step_s = sum(
             min(least_seconds(part, clients, _TRIES)) for part in (self._blocks, self._head)
         )
-        return clients * new_tokens / (clients * prompt_tokens * self._row_s + new_tokens * step_s)
+        prefill_s = clients * prompt_tokens * self._token_s
+        return clients * new_tokens / (prefill_s + new_tokens * step_s)
 
 
 class GraphAlone:

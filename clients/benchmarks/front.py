@@ -45,18 +45,28 @@ class Measured(NamedTuple):
 
 
 _LOADS = {
-    "one short text, 1 client": Load("encoder_encode/infer", {"inputs": [_TENSOR]}, 1, 400),
-    "one short text, 16 clients": Load("encoder_encode/infer", {"inputs": [_TENSOR]}, 16, 800),
-    "one token, 16 clients": Load("gpt2/generate", {**_PROMPT, "max_tokens": 1}, 16, 96),
+    "one short text, 1 client": Load(
+        route="encoder_encode/infer", body={"inputs": [_TENSOR]}, clients=1, requests=400
+    ),
+    "one short text, 16 clients": Load(
+        route="encoder_encode/infer", body={"inputs": [_TENSOR]}, clients=16, requests=800
+    ),
+    "one token, 16 clients": Load(
+        route="gpt2/generate", body={**_PROMPT, "max_tokens": 1}, clients=16, requests=96
+    ),
     "16 streamed tokens, 16 clients": Load(
-        "gpt2/generate_stream", {**_PROMPT, "max_tokens": 16, "stream": True}, 16, 32
+        route="gpt2/generate_stream",
+        body={**_PROMPT, "max_tokens": 16, "stream": True},
+        clients=16,
+        requests=32,
     ),
 }
 
 
 async def _send_all(port: int, load: Load) -> None:
     """The front's own HTTP client, which leaves the most of the processor to the server."""
-    server, body = Upstream(Ports.host, port, "none"), json.dumps(load.body).encode()
+    server = Upstream(Ports.host, port, "none")
+    body = json.dumps(load.body).encode()
 
     async def client(turns: Iterator[int]) -> None:
         for _ in turns:
@@ -77,7 +87,8 @@ def _cpu_s(server: Running, word: str = "") -> float:
 
 
 def _measure(server: Running, load: Load) -> Measured:
-    all_before, front_before = _cpu_s(server), _cpu_s(server, "triptych.front")
+    all_before = _cpu_s(server)
+    front_before = _cpu_s(server, "triptych.front")
     began = time.perf_counter()
     asyncio.run(_send_all(server.ports["http"], load))
     seconds = time.perf_counter() - began

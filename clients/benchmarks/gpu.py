@@ -42,7 +42,7 @@ def run_gpu_benchmark(rounds: int) -> dict[str, Any]:
 def prepare(workload: Workload, folder: Path, runtime: str = TORCH.name, *, gated: bool) -> None:
     """Draws the weights and exports them, into `folder`."""
     source = workload.save(folder / "checkpoint")
-    options = ExportOptions(_NAME, runtime, skip_verify=not gated, random_weights=True)
+    options = ExportOptions(name=_NAME, runtime=runtime, skip_verify=not gated, random_weights=True)
     export(str(source), folder / "models", options)
     gc.collect()
     torch.cuda.empty_cache()
@@ -59,9 +59,11 @@ def passes_the_gate(folder: Path) -> bool:
 
 def measure(name: str, workload: Workload, folder: Path, rounds: int) -> Iterator[Row]:
     """Of what `prepare` left in `folder`. Each load's first round only warms it."""
-    manifest, generator = read_manifest(folder / "models", _NAME), random.Random(0)
+    manifest = read_manifest(folder / "models", _NAME)
+    generator = random.Random(0)
     system = f"{manifest.runtime} {manifest.precisions['language_model']}"
-    ports, began = Ports.free(), time.monotonic()
+    ports = Ports.free()
+    began = time.monotonic()
     with TritonServer([folder / "models"], ports, {"image_cache_bytes": 0}) as server:
         facts = {"start_s": time.monotonic() - began, "notices": list(server.log.notices)}
         for load in workload.loads:
@@ -73,7 +75,8 @@ def measure(name: str, workload: Workload, folder: Path, rounds: int) -> Iterato
                 share = 1 / ratio if load.unit == MILLISECONDS else ratio
                 row |= {"target": load.target, "share_of_target": share}
             yield row | facts
-    if compared := [load for load in workload.loads if load.beside_transformers]:
+    compared = [load for load in workload.loads if load.beside_transformers]
+    if compared:
         source = open_source(str(folder / "checkpoint"))
         peer = reference.language_model(source.language_model.checkpoint)
         peer = peer.half().cuda() if gpu_name() else peer

@@ -40,7 +40,9 @@ _LOG_CHARS = 6000
 
 class Report:
     def __init__(self, path: Path, seconds: float, tiny: bool) -> None:
-        self._path, self._seconds, self._tiny = path, seconds, tiny
+        self._path = path
+        self._seconds = seconds
+        self._tiny = tiny
         self._began = time.monotonic()
         self._lock = threading.Lock()
         packages = {one.name: one.version for one in metadata.distributions()}
@@ -57,7 +59,8 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        steps, tests = self.values["steps"].values(), self.values["tests"].values()
+        steps = self.values["steps"].values()
+        tests = self.values["tests"].values()
         return all(one["outcome"] == "ok" for one in steps) and set(tests) <= {"passed", "skipped"}
 
     def run(self, scratch: Path) -> None:

@@ -20,7 +20,8 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_args()
-    name, folder = arguments.name, arguments.folder
+    name = arguments.name
+    folder = arguments.folder
     workload = tiny_workload(name) if arguments.tiny else WORKLOADS[name]
     if arguments.kind == "gate":
         return 0 if gpu.passes_the_gate(folder) else 1

@@ -14,7 +14,9 @@ from triptych_models.families.llama import LlamaConfig
 from triptych_models.families.qformer import QFormerConfig
 from triptych_models.families.vit import VitConfig
 
-TOKENS_PER_S, REQUESTS_PER_S, MILLISECONDS = "tokens/s", "requests/s", "ms"
+TOKENS_PER_S = "tokens/s"
+REQUESTS_PER_S = "requests/s"
+MILLISECONDS = "ms"
 _PHOTO_SIZE = 640, 480
 _LEAST_VOCABULARY = 256
 

@@ -57,9 +57,12 @@ def host_milliseconds(num_sequences: int = 256, num_steps: int = 2000) -> dict[s
     settings = Settings.of(
         max_batch_sequences=num_sequences, max_batch_tokens=2048, max_mixed_prefill_tokens=2048
     )
-    runner, generator = _StandIn(), np.random.default_rng(0)
-    engine, vocabulary = Engine(runner, settings), Vocabulary(Tokenizer(models.BPE()))
-    planning, whole = [], []
+    runner = _StandIn()
+    generator = np.random.default_rng(0)
+    engine = Engine(runner, settings)
+    vocabulary = Vocabulary(Tokenizer(models.BPE()))
+    planning = []
+    whole = []
     for _ in range(2 * num_steps):
         for _ in range(num_sequences - len(engine.scheduler.active) - len(engine.scheduler.queue)):
             num_prompt, num_new = generator.integers(100, 1025, 2).tolist()

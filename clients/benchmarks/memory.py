@@ -29,7 +29,8 @@ def high_water_bytes(pid: int) -> int:
 
 def peak_under_load(client: Client, model: str, pid: int, prose_ids: list[int]) -> int:
     """The most seen during 16 concurrent captions, and then 16 sequences that fill the cache."""
-    peak, done = 0, threading.Event()
+    peak = 0
+    done = threading.Event()
 
     def watch() -> None:
         nonlocal peak

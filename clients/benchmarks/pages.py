@@ -31,9 +31,9 @@ from triptych_export.samples import drawings, pages, random_weights
 
 _NAME = "deepseek"
 _A4 = 1240, 1754  # At 150 dpi.
-_ROWS = 6 * 144 + 257
+_PAGE_TOKENS = 6 * 144 + 257
 
-# Encodes one image file, and gives the number of rows.
+# Encodes one image file, and gives the number of its tokens.
 Reader = Callable[[bytes], int]
 
 
@@ -48,8 +48,9 @@ def run_page_benchmark(rounds: int) -> dict[str, Any]:
 
 
 def time_pages(source: Path, repository: Path, rounds: int) -> dict[str, Any]:
-    options = ExportOptions(_NAME, "onnxruntime", random_weights=True)
-    manifest, ports = export(str(source), repository, options), Ports.free()
+    options = ExportOptions(name=_NAME, runtime="onnxruntime", random_weights=True)
+    manifest = export(str(source), repository, options)
+    ports = Ports.free()
     precision, peer = _peer(source)
     with TritonServer([repository], ports), Client(ports.url(ports.grpc), 1800) as client:
         systems: dict[str, Reader] = {
@@ -61,11 +62,13 @@ def time_pages(source: Path, repository: Path, rounds: int) -> dict[str, Any]:
         rates: dict[str, list[float]] = {system: [] for system in systems}
         for turn in track(range(rounds), "Timing"):
             page = pages.page(_A4, samples.prose()[turn:], drawings.stop_sign())
-            page.save(file := io.BytesIO(), "PNG")
+            file = io.BytesIO()
+            page.save(file, "PNG")
             for system, read in systems.items():
                 start = time.perf_counter()
-                if (rows := read(file.getvalue())) != _ROWS:
-                    raise TriptychError(f"{system} gave {rows} rows for a page, not {_ROWS}")
+                num_tokens = read(file.getvalue())
+                if num_tokens != _PAGE_TOKENS:
+                    raise TriptychError(f"{system} gave {num_tokens} tokens, not {_PAGE_TOKENS}")
                 rates[system].append(60 / (time.perf_counter() - start))
     medians = [statistics.median(values) for values in rates.values()]
     return {
@@ -83,7 +86,8 @@ def _peer(source: Path) -> tuple[str, Reader]:
     """In whichever precision multiplies matrices faster here, which is most of the work."""
     torch.set_num_threads(usable_cores())
     types = {"fp32": torch.float32, "bf16": torch.bfloat16}
-    dtype = types[precision := min(types, key=lambda name: _product_s(types[name]))]
+    precision = min(types, key=lambda name: _product_s(types[name]))
+    dtype = types[precision]
     reader, _ = open_deepseek(open_checkpoint(str(source)))
     assert reader.spec.tiling
     load = transformers.DeepseekOcr2ForConditionalGeneration.from_pretrained
@@ -102,10 +106,12 @@ def _peer(source: Path) -> tuple[str, Reader]:
 
 
 def _product_s(dtype: torch.dtype) -> float:
-    rows, weight, times = torch.ones(512, 768, dtype=dtype), torch.ones(768, 768, dtype=dtype), []
+    activations = torch.ones(512, 768, dtype=dtype)
+    weight = torch.ones(768, 768, dtype=dtype)
+    times = []
     for _ in range(4):
         start = time.perf_counter()
-        torch.nn.functional.linear(rows, weight)
+        torch.nn.functional.linear(activations, weight)
         times.append(time.perf_counter() - start)
     return min(times)
 

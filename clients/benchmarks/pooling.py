@@ -50,7 +50,8 @@ def read_texts(path: Path | None) -> list[str]:
         words = (sentence.split() for sentence in samples.sentences(samples.prose()))
         return list(dict.fromkeys(" ".join(one[n:] + one[:n]) for one in words for n in range(8)))
     rows = csv.DictReader(io.StringIO(read_text(path)))
-    if not (texts := [row["text"] for row in rows if row.get("text")]):
+    texts = [row["text"] for row in rows if row.get("text")]
+    if not texts:
         raise TriptychError(f"{path} has no column named text")
     return texts
 
@@ -70,9 +71,12 @@ def _time(source: str, task: str, items: Sequence[Any], rounds: int) -> list[dic
     def peer_rate(ask: Callable[..., Any]) -> float:
         return len(items) / float(ask(items, 0)[0])
 
-    repository, name, ports = cached_export(source), default_name(source), Ports.free()
+    repository = cached_export(source)
+    name = default_name(source)
+    ports = Ports.free()
     timers: dict[str, Callable[[], float]] = {}
-    answers, judged = {}, items[:_JUDGED_ITEMS]
+    answers = {}
+    judged = items[:_JUDGED_ITEMS]
     calibration = json.dumps(samples.sentences(samples.calibration_text()))
     with ExitStack() as stack:
         for variant, environment in _PEERS.items():
@@ -82,17 +86,20 @@ def _time(source: str, task: str, items: Sequence[Any], rounds: int) -> list[dic
                 peer = stack.enter_context(
                     started([python, "-P", script, source, task, variant, calibration])
                 )
-                answers[system := f"sentence-transformers {variant}"] = peer.ask(
-                    judged, len(judged)
-                )[1]
+                system = f"sentence-transformers {variant}"
+                _, answers[system] = peer.ask(judged, len(judged))
                 timers[system] = partial(peer_rate, peer.ask)
             except NoPeer as error:
                 say(f"Leaving out sentence-transformers on {variant}: {error}")
         stack.enter_context(TritonServer([repository], ports))
         client = stack.enter_context(Client(ports.url(ports.grpc), 600))
-        for way, *sizes in (("bulk", _REQUEST_ITEMS, 1), (f"{_CLIENTS} clients", 1, _CLIENTS)):
+        ways = {
+            "bulk": partial(_rate, each=_REQUEST_ITEMS, clients=1),
+            f"{_CLIENTS} clients": partial(_rate, each=1, clients=_CLIENTS),
+        }
+        for way, rate in ways.items():
             answers[f"{OURS}, {way}"] = ours(judged)
-            timers[f"{OURS}, {way}"] = partial(_rate, ours, items, *sizes)
+            timers[f"{OURS}, {way}"] = partial(rate, ours, items)
         rates = defaultdict(list)
         for _ in track(range(rounds), f"Timing {name}"):
             for system, timer in timers.items():

@@ -46,9 +46,9 @@ def replica(
     ports = _free_ports()
     command = [python, "-P", "-m", "triptych", "serve", str(repository), *flags]
     command += [f"--{kind}-port={port}" for kind, port in ports.items()]
-    with _running(
-        command if core is None else ["taskset", "-c", str(core), *command], ports
-    ) as one:
+    if core is not None:
+        command = ["taskset", "-c", str(core), *command]
+    with _running(command, ports) as one:
         yield one
 
 
@@ -57,8 +57,10 @@ def proxy(folder: Path, replicas: Sequence[Running]) -> Iterator[Running]:
     """Only the addresses differ from the compose file's."""
     lines = (folder / "traefik.env").read_text().splitlines()
     variables = dict(line.split("=", 1) for line in lines if line and not line.startswith("#"))
-    for kind, port in (ports := _free_ports()).items():
-        if (key := f"TRAEFIK_ENTRYPOINTS_{kind.upper()}_ADDRESS") in variables:
+    ports = _free_ports()
+    for kind, port in ports.items():
+        key = f"TRAEFIK_ENTRYPOINTS_{kind.upper()}_ADDRESS"
+        if key in variables:
             variables[key] = f"{Ports.host}:{port}"
     variables["TRAEFIK_PROVIDERS_FILE_FILENAME"] = str(folder.resolve() / "routes.yaml")
     variables["REPLICAS"] = ",".join(
@@ -73,15 +75,19 @@ def time_replicas(folder: Path, rounds: int) -> list[dict[str, Any]]:
     """GPT-2 over gRPC, with as many clients for each replica."""
     from benchmarks.run import NAME, SOURCE, fresh_prompts, prose_ids
 
-    if not (folder / "routes.yaml").exists() or len(cores := sorted(os.sched_getaffinity(0))) < 2:
+    cores = sorted(os.sched_getaffinity(0))
+    if not (folder / "routes.yaml").exists() or len(cores) < 2:
         raise NoPeer(f"it needs two cores, and the proxy's configuration in {folder}")
-    repository, draw, rates = cached_export(SOURCE), fresh_prompts(prose_ids()), defaultdict(list)
+    repository = cached_export(SOURCE)
+    draw = fresh_prompts(prose_ids())
+    rates = defaultdict(list)
     with ExitStack() as stack:
         flag = "--set=prefix_cache_bytes=0"  # Both cases get the same prompts.
         both = [stack.enter_context(replica(repository, flag, core=core)) for core in cores[:2]]
         fronts = {count: stack.enter_context(proxy(folder, both[:count])) for count in (1, 2)}
         for turn in range(rounds + 1):
-            prompts, tokens = draw(2 * MOST_CLIENTS, PROMPT_TOKENS), NEW_TOKENS if turn else 2
+            prompts = draw(2 * MOST_CLIENTS, PROMPT_TOKENS)
+            tokens = NEW_TOKENS if turn else 2
             for count, front in fronts.items():
                 with Client(front.address("grpc"), 600) as client:
                     generate = over_grpc(client, NAME, stream=False)
@@ -105,7 +111,8 @@ def _running(
 ) -> Iterator[Running]:
     with subprocess.Popen(command, env=variables) as process:
         try:
-            one, deadline = Running(process, ports), time.monotonic() + 600
+            one = Running(process, ports)
+            deadline = time.monotonic() + 600
             while not _is_healthy(one):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise TriptychError(f"{' '.join(command)} did not start")

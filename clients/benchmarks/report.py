@@ -41,7 +41,8 @@ def format_report(report: dict[str, Any]) -> str:
             spread = f"{min(row['rounds']):.4g}-{max(row['rounds']):.4g}"
             figures = f"{row['median']:>8.4g}  {spread:<13}{row['ratio']:.2f}"
             lines.append(f"  {row['system']:<34}{figures}  {_cells(_COLUMNS, row)}")
-    if outside := report.get("outside_the_graph"):
+    outside = report.get("outside_the_graph")
+    if outside:
         lines.append(f"Outside the graph: {outside['median']:.0%} of a decode step at 16 clients")
     for kind, cases in report.get("first_token_s", {}).items():
         shared, unshared = (cases[case]["median"] for case in ("shared", "unshared"))
@@ -49,7 +50,8 @@ def format_report(report: dict[str, Any]) -> str:
             f"First token of 16 that share their {kind}: {shared:.2f} s, and {unshared:.2f} s if "
             f"they do not ({shared / unshared:.2f})"
         )
-    if starter := report.get("starter"):
+    starter = report.get("starter")
+    if starter:
         lines.append(
             "starter: ready in {ready_s:.1f} s; {idle_gb:.2f} GB idle, "
             "{peak_gb:.2f} GB with a full cache".format(**starter)
@@ -66,7 +68,8 @@ def draw_report(report: dict[str, Any], path: Path) -> None:
     plots = figure.subplots(len(tables), squeeze=False, height_ratios=heights)[:, 0]
     for plot, (title, rows) in zip(plots, tables, strict=True):
         for row in reversed(rows):
-            name, middle = row["system"], row["median"]
+            name = row["system"]
+            middle = row["median"]
             spread = [[middle - min(row["rounds"])], [max(row["rounds"]) - middle]]
             plot.barh(name, middle, xerr=spread, color="C0" if name.startswith(OURS) else "0.7")
         plot.set_title(title, loc="left", fontsize=10)

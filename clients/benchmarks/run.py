@@ -29,8 +29,10 @@ from triptych_export.gate import reference
 from triptych_export.progress import say, track
 from triptych_export.sources import open_source
 
-SOURCE, NAME = "openai-community/gpt2", "gpt2"
-_JUDGED_TOKENS, _JUDGED_CHOICES = 256, 20
+SOURCE = "openai-community/gpt2"
+NAME = "gpt2"
+_JUDGED_TOKENS = 256
+_JUDGED_CHOICES = 20
 _STILL_IN = 0.75
 
 
@@ -42,11 +44,11 @@ class Workload(NamedTuple):
 
 
 _WORKLOADS = (
-    Workload(PROMPT_TOKENS, 1, 6),
-    Workload(PROMPT_TOKENS, MOST_CLIENTS, 32),
-    Workload(512, 8, 8),
-    Workload(PROMPT_TOKENS, 1, 3, 0.8),
-    Workload(PROMPT_TOKENS, MOST_CLIENTS, 16, 0.8),
+    Workload(prompt_tokens=PROMPT_TOKENS, clients=1, requests=6),
+    Workload(prompt_tokens=PROMPT_TOKENS, clients=MOST_CLIENTS, requests=32),
+    Workload(prompt_tokens=512, clients=8, requests=8),
+    Workload(prompt_tokens=PROMPT_TOKENS, clients=1, requests=3, temperature=0.8),
+    Workload(prompt_tokens=PROMPT_TOKENS, clients=MOST_CLIENTS, requests=16, temperature=0.8),
 )
 
 
@@ -59,16 +61,21 @@ def fresh_prompts(ids: list[int]) -> Callable[[int, int], Prompts]:
     """Gives so many prompts of a length, each from a place that no other began at."""
     longest = max(one.prompt_tokens for one in _WORKLOADS)
     starts = random.Random(0).sample(range(len(ids) - longest), len(ids) - longest) * 10
-    return lambda count, length: [ids[starts.pop() :][:length] for _ in range(count)]
+
+    def draw(count: int, length: int) -> Prompts:
+        chosen = [starts.pop() for _ in range(count)]
+        return [ids[start : start + length] for start in chosen]
+
+    return draw
 
 
 def run_benchmark(rounds: int, without: Collection[str] = ()) -> dict[str, Any]:
     """Systems whose names hold a word of `without` are left out."""
-    repository, starter, ids = cached_export(SOURCE), cached_export(STARTER), prose_ids()
-    checkpoint, manifest = (
-        open_source(SOURCE).language_model.checkpoint,
-        read_manifest(repository, NAME),
-    )
+    repository = cached_export(SOURCE)
+    starter = cached_export(STARTER)
+    ids = prose_ids()
+    checkpoint = open_source(SOURCE).language_model.checkpoint
+    manifest = read_manifest(repository, NAME)
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     packages = ("triptych", "onnxruntime", "torch", "transformers")
     with torch.inference_mode():
@@ -76,15 +83,20 @@ def run_benchmark(rounds: int, without: Collection[str] = ()) -> dict[str, Any]:
         exact = (
             reference.language_model(checkpoint)(torch.tensor([judged])).logits[0].log_softmax(-1)
         )
-    systems, facts, absent, draw = {}, {}, {}, fresh_prompts(ids)
+    systems = {}
+    facts = {}
+    absent = {}
+    draw = fresh_prompts(ids)
     with ExitStack() as stack:
         for name, prepare in every_system(checkpoint.folder, repository, NAME).items():
             if any(word.lower() in name.lower() for word in without):
                 continue
             say(f"Starting {name}")
             try:
-                starting, start = prepare(), time.perf_counter()
-                (system := stack.enter_context(starting)).generate(draw(1, 8), 1, 2, 0.0)
+                starting = prepare()
+                start = time.perf_counter()
+                system = stack.enter_context(starting)
+                system.generate(draw(1, 8), 1, 2, 0.0)
             except NoPeer as error:
                 say(f"Leaving out {name}: {error}")
                 absent[name] = str(error)
@@ -131,7 +143,8 @@ def _take_turns(
             for name in _taking_part(load, timed, systems):
                 found = systems[name].generate(prompts, load.clients, NEW_TOKENS, load.temperature)
                 timed[load][name].append(found)
-        if plain := systems.get(f"{OURS}, streamed, no drafts"):
+        plain = systems.get(f"{OURS}, streamed, no drafts")
+        if plain:
             prompts = draw(MOST_CLIENTS, 1)  # So that every step is a decode step.
             rate = figures.tokens_per_s(plain.generate(prompts, MOST_CLIENTS, 96, 0.0), 96)
             outside.append(1 - alone.seconds(prompts, 96) * rate / (MOST_CLIENTS * 96))
@@ -145,9 +158,13 @@ def _taking_part(
 ) -> list[str]:
     """A peer that is far behind in the first greedy round has no more, and does not sample.
 
-    The fastest server stays in at 16 clients, and so does the fastest peer that does not guess.
+    The fastest server stays in at 16 clients, and so does the fastest peer that uses no drafts.
     """
-    greedy = next(timed[one] for one in _WORKLOADS if one[:2] == load[:2])
+    greedy = next(
+        timed[one]
+        for one in _WORKLOADS
+        if (one.prompt_tokens, one.clients) == (load.prompt_tokens, load.clients)
+    )
     first = {
         name: figures.tokens_per_s(rounds[0], NEW_TOKENS)
         for name, rounds in greedy.items()
@@ -156,9 +173,9 @@ def _taking_part(
     least = _STILL_IN * max((v for name, v in first.items() if "lookup" not in name), default=0)
     staying = {name for name in systems if first.get(name, least) >= least}
     if load.clients == MOST_CLIENTS and not load.temperature:
-        staying |= set(
-            sorted((n for n in first if systems[n].is_server), key=first.__getitem__)[-1:]
-        )
+        servers = [name for name in first if systems[name].is_server]
+        if servers:
+            staying.add(max(servers, key=first.__getitem__))
     else:
         staying -= {name for name, system in systems.items() if not system.streams}
     return [name for name in systems if name in staying]
@@ -187,7 +204,8 @@ def _rows(
 
 
 def _footprint(repository: Path, ids: list[int]) -> dict[str, float]:
-    ports, start = Ports.free(), time.perf_counter()
+    ports = Ports.free()
+    start = time.perf_counter()
     cache = {"cache_tokens": 16384}  # The default depends on the machine's memory.
     with (
         TritonServer([repository], ports, cache) as server,

@@ -28,12 +28,16 @@ from triptych_export.progress import track
 from triptych_export.sources import open_source
 
 _CAPTION_TOKENS = 20
-_SHARED_TOKENS, _OWN_TOKENS = 400, 8
+_SHARED_TOKENS = 400
+_OWN_TOKENS = 8
 _PICTURES = {1: 6, MOST_CLIENTS: MOST_CLIENTS}  # By the number of clients.
 
 
 def time_starter(rounds: int) -> dict[str, Any]:
-    repository, ports, files, peer = cached_export(STARTER), Ports.free(), photos(), _peer()
+    repository = cached_export(STARTER)
+    ports = Ports.free()
+    files = photos()
+    peer = _peer()
     rates: dict[int, dict[str, list[float]]] = {n: defaultdict(list) for n in _PICTURES}
     waits: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     draw = fresh_prompts(prose_ids())
@@ -44,18 +48,18 @@ def time_starter(rounds: int) -> dict[str, Any]:
     ):
 
         def ours(some: Sequence[bytes]) -> object:
-            return [
-                *pool.map(
-                    lambda f: client.generate(STARTER, image=f, max_tokens=_CAPTION_TOKENS), some
-                )
-            ]
+            def caption_one(file: bytes) -> object:
+                return client.generate(STARTER, image=file, max_tokens=_CAPTION_TOKENS)
 
-        def first_token_s(prompt: list[int], image: bytes | None) -> float:
+            return list(pool.map(caption_one, some))
+
+        def first_token_s(prompt: list[int], image: bytes | None = None) -> float:
             start = time.perf_counter()
             client.generate(STARTER, prompt, image=image, max_tokens=1)
             return time.perf_counter() - start
 
-        peer([next(files)]), ours([next(files)])
+        for warm_up in (peer, ours):
+            warm_up([next(files)])
         for _ in track(range(rounds), "Timing starter"):
             for clients, count in _PICTURES.items():
                 some = list(islice(files, count))
@@ -65,11 +69,15 @@ def time_starter(rounds: int) -> dict[str, Any]:
                         caption(some[at : at + clients])
                     rates[clients][name].append(count / (time.perf_counter() - start))
             for case, different in (("unshared", MOST_CLIENTS), ("shared", 1)):
-                own, times = draw(MOST_CLIENTS, _OWN_TOKENS), MOST_CLIENTS // different
-                begun = zip([*draw(different, _SHARED_TOKENS)] * times, own, strict=True)
-                texts, pictures = [a + b for a, b in begun], list(islice(files, different)) * times
-                for kind, *inputs in (("text", texts, [None] * len(own)), ("image", own, pictures)):
-                    waits[kind][case].append(statistics.median(pool.map(first_token_s, *inputs)))
+                repeats = MOST_CLIENTS // different
+                own = draw(MOST_CLIENTS, _OWN_TOKENS)
+                prefixes = list(draw(different, _SHARED_TOKENS)) * repeats
+                texts = [prefix + rest for prefix, rest in zip(prefixes, own, strict=True)]
+                pictures = list(islice(files, different)) * repeats
+                text_waits = pool.map(first_token_s, texts)
+                waits["text"][case].append(statistics.median(text_waits))
+                image_waits = pool.map(first_token_s, own, pictures)
+                waits["image"][case].append(statistics.median(image_waits))
     return {
         "captions_per_s": [
             {"clients": n} | row
@@ -89,7 +97,8 @@ def _peer() -> Callable[[Sequence[bytes]], object]:
     assert isinstance(source, BridgedModel)
     bridge = source.bridge
     language = reference.language_model(source.language_model.checkpoint)
-    model, spec = blip2_reference.blip2(bridge, language), source.language_spec()
+    model = blip2_reference.blip2(bridge, language)
+    spec = source.language_spec()
 
     @torch.inference_mode()
     def caption(files: Sequence[bytes]) -> object:
@@ -98,8 +107,9 @@ def _peer() -> Callable[[Sequence[bytes]], object]:
         )
         rows = blip2_reference.image_rows(model, pixels)
         start = language.get_input_embeddings()(torch.full((len(rows), 1), spec.bos_id or 0))
+        embeds = torch.cat([rows, start], dim=1)
         return language.generate(
-            inputs_embeds=(embeds := torch.cat([rows, start], dim=1)),
+            inputs_embeds=embeds,
             attention_mask=torch.ones(embeds.shape[:2], dtype=torch.int64),
             max_new_tokens=_CAPTION_TOKENS,
             eos_token_id=list(spec.eos_ids),

@@ -1,5 +1,6 @@
 """Streaming clients spread over processes, since one interpreter cannot keep up with a GPU."""
 
+import math
 import multiprocessing
 import statistics
 import time
@@ -29,17 +30,24 @@ def run_rounds(
     url: str, model: str, rounds: Sequence[Sequence[Request]], clients: int
 ) -> list[Round]:
     """Each client sends its next request when its last one is answered."""
-    count = min(_MOST_PROCESSES, -(-clients // _CLIENTS_PER_PROCESS))
-    context, found = multiprocessing.get_context("spawn"), []
+    count = min(_MOST_PROCESSES, math.ceil(clients / _CLIENTS_PER_PROCESS))
+    context = multiprocessing.get_context("spawn")
+    found = []
     together = context.Barrier(count)
-    with ProcessPoolExecutor(count, context, _keep, (together,)) as pool:
+    with ProcessPoolExecutor(count, context, initializer=_keep, initargs=(together,)) as pool:
         for requests in rounds:
             shares = [(requests[n::count], len(range(n, clients, count))) for n in range(count)]
             runs = [pool.submit(_run, url, model, *share) for share in shares]
             timed = [one for run in runs for one in run.result()]
             starts, ends, num_tokens = zip(*timed, strict=True)
             median = statistics.median(end - start for start, end, _ in timed)
-            found.append(Round(max(ends) - min(starts), sum(num_tokens), median))
+            found.append(
+                Round(
+                    seconds=max(ends) - min(starts),
+                    num_tokens=sum(num_tokens),
+                    median_request_s=median,
+                )
+            )
     return found
 
 

@@ -23,11 +23,10 @@ def run_suite(
     without: Sequence[str],
     proxy_config: Path,
 ) -> None:
-    lines, on_gpu = pooling.read_texts(texts), gpu_name()
+    lines = pooling.read_texts(texts)
+    on_gpu = gpu_name()
     parts: dict[str, tuple[Any, Any]] = {
-        "generation": (gpu.run_gpu_benchmark, gpu.format_gpu_report)
-        if on_gpu
-        else (lambda n: run.run_benchmark(n, without), format_report),
+        "generation": (lambda n: run.run_benchmark(n, without), format_report),
         "starter": (starter.time_starter, format_report),
         "pooling": (lambda n: {"pooling": pooling.time_pooling(lines, n)}, format_report),
         "replicas": (
@@ -37,7 +36,9 @@ def run_suite(
         "captions": (captions.run_caption_benchmark, captions.format_caption_report),
         "pages": (pages.run_page_benchmark, pages.format_page_report),
     }
-    if not on_gpu and only in (None, "generation"):
+    if on_gpu:
+        parts["generation"] = gpu.run_gpu_benchmark, gpu.format_gpu_report
+    elif only in (None, "generation"):
         print("Skipping the GPU benchmark: torch sees no GPU", flush=True)
     report: dict[str, Any] = {}
     plotted: dict[str, Any] = {}
@@ -51,7 +52,8 @@ def run_suite(
             continue
         report |= found
         print(as_text(found), flush=True)
-        plotted |= found if as_text is format_report else {}
+        if as_text is format_report:
+            plotted |= found
         if out:
             replacement = Replacement(out)
             with replacement.open() as file:

@@ -56,7 +56,6 @@ def every_system(source: Path, repository: Path, name: str) -> dict[str, Starter
         "OpenVINO GenAI int8, lookup": lambda: _converted_library(
             "openvino", "OpenVino", source, "WithLookup"
         ),
-        "CTranslate2 int8": lambda: _converted_library("onnx", "CTranslate2", source),
         "llama.cpp Q8_0": lambda: _llama_cpp(
             environments.programs_of("llama.cpp"), _converted("onnx", "Gguf", source)
         ),
@@ -69,10 +68,10 @@ def closed_loop(
 ) -> Callable[[Prompts, int, int, float], list[Times]]:
     """Each client sends its next prompt when its last is answered. `pieces` counts tokens."""
 
-    def generate(prompts: Prompts, clients: int, tokens: int, heat: float) -> list[Times]:
+    def generate(prompts: Prompts, clients: int, tokens: int, temperature: float) -> list[Times]:
         def ask(prompt: list[int]) -> Times:
             times = [time.monotonic()]
-            for count in pieces(prompt, tokens, heat):
+            for count in pieces(prompt, tokens, temperature):
                 times += [time.monotonic()] * count
             return times
 
@@ -83,8 +82,12 @@ def closed_loop(
 
 
 def over_grpc(client: Client, name: str, stream: bool) -> Callable[..., list[Times]]:
-    def pieces(prompt: list[int], tokens: int, heat: float) -> Iterator[int]:
-        options: dict[str, Any] = {"max_tokens": tokens, "ignore_eos": True, "temperature": heat}
+    def pieces(prompt: list[int], tokens: int, temperature: float) -> Iterator[int]:
+        options: dict[str, Any] = {
+            "max_tokens": tokens,
+            "ignore_eos": True,
+            "temperature": temperature,
+        }
         if stream:
             yield from (len(one.token_ids) for one in client.stream(name, prompt, **options))
         else:
@@ -109,13 +112,15 @@ def _triptych(repository: Path, name: str, stream: bool, **settings: int) -> Ite
         TritonServer([repository], ports, settings) as server,
         Client(ports.url(ports.grpc), 600) as client,
     ):
-        yield System(server.pid, over_grpc(client, name, stream), likeliest, True, stream)
+        yield System(
+            server.pid, over_grpc(client, name, stream), likeliest, is_server=True, streams=stream
+        )
 
 
 @contextmanager
 def _api(repository: Path, name: str) -> Iterator[System]:
-    def pieces(prompt: list[int], tokens: int, heat: float) -> Iterator[int]:
-        answer = http.post("/v1/completions", json=_completion(name, prompt, tokens, heat))
+    def pieces(prompt: list[int], tokens: int, temperature: float) -> Iterator[int]:
+        answer = http.post("/v1/completions", json=_completion(name, prompt, tokens, temperature))
         yield answer.raise_for_status().json()["usage"]["completion_tokens"]
 
     ports = Ports.free()
@@ -127,19 +132,20 @@ def _api(repository: Path, name: str) -> Iterator[System]:
         yield System(server.pid, closed_loop(pieces), is_server=True, streams=False)
 
 
-def _completion(name: str, prompt: list[int], tokens: int, heat: float) -> dict[str, Any]:
+def _completion(name: str, prompt: list[int], tokens: int, temperature: float) -> dict[str, Any]:
     return {
         "model": name,
         "prompt": prompt,
         "max_tokens": tokens,
-        "temperature": heat,
+        "temperature": temperature,
         "ignore_eos": True,
     }
 
 
 def _converted(environment: str, kind: str, source: Path) -> Path:
     programs = environments.programs_of(environment)
-    if not (done := programs.parent / f"{kind}-{source.name}/converted").exists():
+    done = programs.parent / f"{kind}-{source.name}/converted"
+    if not done.exists():
         command = [str(programs / "python"), "-P", generators.__file__, "prepare", kind]
         environments.run([*command, source, done.parent], environments.variables())
         done.touch()
@@ -167,7 +173,9 @@ def _server(command: Sequence[str | Path], **more: str) -> Iterator[tuple[Peer, 
     # llama.cpp closes a stream's connection without saying so, just as it would be used again.
     limits = httpx2.Limits(max_keepalive_connections=0)
     with (
-        started([*command, "--host", Ports.host, "--port", str(port)], False, **more) as peer,
+        started(
+            [*command, "--host", Ports.host, "--port", str(port)], answers=False, **more
+        ) as peer,
         httpx2.Client(
             base_url=f"http://{Ports.host}:{port}", timeout=600, trust_env=False, limits=limits
         ) as http,
@@ -190,11 +198,18 @@ def _events(http: httpx2.Client, path: str, body: dict[str, Any]) -> Iterator[An
 
 @contextmanager
 def _llama_cpp(programs: Path, folder: Path) -> Iterator[System]:
-    def pieces(prompt: list[int], tokens: int, heat: float) -> Iterator[int]:
-        body = {"prompt": prompt, "n_predict": tokens, "temperature": heat, "ignore_eos": True}
+    def pieces(prompt: list[int], tokens: int, temperature: float) -> Iterator[int]:
+        body = {
+            "prompt": prompt,
+            "n_predict": tokens,
+            "temperature": temperature,
+            "ignore_eos": True,
+        }
         seen = 0
         for event in _events(http, "/completion", body | {"samplers": ["temperature"]}):
-            yield -seen + (seen := event["tokens_predicted"])
+            total = event["tokens_predicted"]
+            yield total - seen
+            seen = total
 
     def likeliest(ids: list[int], count: int) -> Likeliest:
         found = []
@@ -214,11 +229,14 @@ def _llama_cpp(programs: Path, folder: Path) -> Iterator[System]:
 
 @contextmanager
 def _vllm(programs: Path, source: Path) -> Iterator[System]:
-    def pieces(prompt: list[int], tokens: int, heat: float) -> Iterator[int]:
-        usage, seen = {"include_usage": True, "continuous_usage_stats": True}, 0
-        body = _completion("peer", prompt, tokens, heat) | {"stream_options": usage}
+    def pieces(prompt: list[int], tokens: int, temperature: float) -> Iterator[int]:
+        usage = {"include_usage": True, "continuous_usage_stats": True}
+        seen = 0
+        body = _completion("peer", prompt, tokens, temperature) | {"stream_options": usage}
         for event in _events(http, "/v1/completions", body):
-            yield -seen + (seen := event["usage"]["completion_tokens"])
+            total = event["usage"]["completion_tokens"]
+            yield total - seen
+            seen = total
 
     def likeliest(ids: list[int], count: int) -> Likeliest:
         body = _completion("peer", [*ids, 0], 1, 0) | {"prompt_logprobs": count}

@@ -13,7 +13,8 @@ NEW_TOKENS = 64
 @torch.inference_mode()
 def through_transformers(model: Any, prompts: Sequence[list[int]], new_tokens: int) -> float:
     """Tokens/s in its best case: the prompts come as one batch, with no padding and no server."""
-    start, batch = time.perf_counter(), torch.tensor(prompts, device=model.device)
+    start = time.perf_counter()
+    batch = torch.tensor(prompts, device=model.device)
     output = model.generate(
         batch,
         attention_mask=torch.ones_like(batch),

@@ -25,7 +25,8 @@ def load(source: str, task: str, variant: str, texts: list[str], scratch: str) -
         return model
     model.save_pretrained(scratch)
     if backend == "openvino":
-        (data := Path(scratch, "texts")).mkdir()
+        data = Path(scratch, "texts")
+        data.mkdir()
         (data / "train.jsonl").write_text("\n".join(json.dumps({"text": one}) for one in texts))
         library.export_static_quantized_openvino_model(
             model,
@@ -43,8 +44,8 @@ def load(source: str, task: str, variant: str, texts: list[str], scratch: str) -
     if int8:
         with open("/proc/cpuinfo") as file:
             flags = file.read().split()
-        known = (("avx512_vnni",) * 2, ("avx512f", "avx512"), ("avx2",) * 2)
-        config = next((name for flag, name in known if flag in flags), "arm64")
+        known = {"avx512_vnni": "avx512_vnni", "avx512f": "avx512", "avx2": "avx2"}
+        config = next((name for flag, name in known.items() if flag in flags), "arm64")
         library.export_dynamic_quantized_onnx_model(model, config, scratch, file_suffix="best")
     else:
         library.export_optimized_onnx_model(model, "O3", scratch, file_suffix="best")
@@ -57,6 +58,7 @@ if __name__ == "__main__":
         peer = load(sys.argv[1], sys.argv[2], sys.argv[3], json.loads(sys.argv[4]), folder)
         ask = peer.encode if sys.argv[2] == "embed" else peer.predict
         for items, num_shown in map(json.loads, sys.stdin):
-            start, found = time.perf_counter(), ask(items)
+            start = time.perf_counter()
+            found = ask(items)
             answer = time.perf_counter() - start, np.asarray(found[:num_shown]).tolist()
             print(json.dumps(answer), file=answers, flush=True)

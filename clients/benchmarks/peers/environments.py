@@ -17,7 +17,7 @@ _TORCH = "torch==" + importlib.metadata.version("torch").partition("+")[0]
 _FROM_PYPI = {
     "openvino": ("openvino-genai", "optimum-intel>=2", "sentence-transformers", "datasets", _TORCH),
     # optimum-onnx needs transformers 4, which sentence-transformers 6 does not run with.
-    "onnx": ("sentence-transformers[onnx]<6", "transformers<4.58", "ctranslate2", "gguf", _TORCH),
+    "onnx": ("sentence-transformers[onnx]<6", "transformers<4.58", "gguf", _TORCH),
 }
 # vLLM's makers publish no CPU wheel on PyPI, and llama.cpp's none at all.
 _FROM_CONDA_FORGE = {
@@ -35,15 +35,17 @@ def programs_of(name: str) -> Path:
     """The folder of an environment's programs."""
     packages = {**_FROM_PYPI, **_FROM_CONDA_FORGE}[name]
     folder = peers_folder() / f"{name}-{hashlib.sha256(repr(packages).encode()).hexdigest()[:8]}"
-    if not (installed := folder / "installed").exists():
+    installed = folder / "installed"
+    if not installed.exists():
         say(f"Installing {' '.join(packages)} in {folder}")
         shutil.rmtree(folder, ignore_errors=True)
+        conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
         if name in _FROM_PYPI:
             pip = [str(folder / "bin/python"), "-m", "pip"]
             run([sys.executable, "-m", "venv", folder])
             run([*pip, "install", "--no-compile", *packages])
             run([*pip, "uninstall", "--yes", "torchvision"])  # It fits only one build of torch.
-        elif conda := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None):
+        elif conda:
             channel = ["--override-channels", "--channel", "conda-forge"]
             run([conda, "create", "--yes", "--prefix", folder, *channel, *packages])
         else:
@@ -54,9 +56,8 @@ def programs_of(name: str) -> Path:
 
 def peers_folder() -> Path:
     """Also the peers' home, where OpenVINO's and NNCF's telemetry finds that it is declined."""
-    (consent := cache_folder() / "peers/intel/openvino_telemetry").parent.mkdir(
-        parents=True, exist_ok=True
-    )
+    consent = cache_folder() / "peers/intel/openvino_telemetry"
+    consent.parent.mkdir(parents=True, exist_ok=True)
     consent.write_text("0")
     return consent.parents[1]
 

@@ -23,11 +23,13 @@ Prompts = Sequence[list[int]]
 class Batches:
     """A library's best case: the clients' prompts come together, with no padding and no server."""
 
-    def generate(self, prompts: Prompts, clients: int, tokens: int, heat: float) -> list[Times]:
+    def generate(
+        self, prompts: Prompts, clients: int, tokens: int, temperature: float
+    ) -> list[Times]:
         batches = (prompts[at : at + clients] for at in range(0, len(prompts), clients))
-        return [times for batch in batches for times in self.batch(batch, tokens, heat)]
+        return [times for batch in batches for times in self.batch(batch, tokens, temperature)]
 
-    def batch(self, prompts: Prompts, tokens: int, heat: float) -> list[Times]:
+    def batch(self, prompts: Prompts, tokens: int, temperature: float) -> list[Times]:
         raise NotImplementedError
 
     def logits(self, ids: list[int]) -> Any:
@@ -53,12 +55,13 @@ class Transformers(Batches):
         self._tensor = torch.tensor
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder)
 
-    def batch(self, prompts: Prompts, tokens: int, heat: float) -> list[Times]:
+    def batch(self, prompts: Prompts, tokens: int, temperature: float) -> list[Times]:
         def note(_: object, scores: object) -> object:
             times.append(time.monotonic())
             return scores
 
-        ids, times = self._tensor(prompts), [time.monotonic()]
+        ids = self._tensor(prompts)
+        times = [time.monotonic()]
         self._model.generate(
             ids,
             attention_mask=ids >= 0,
@@ -66,41 +69,12 @@ class Transformers(Batches):
             max_new_tokens=tokens,
             pad_token_id=0,
             logits_processor=[note],
-            **({"do_sample": True, "temperature": heat, "top_k": 0} if heat else {}),
+            **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
         )
         return [times] * len(prompts)
 
     def logits(self, ids: list[int]) -> Any:
         return self._model(self._tensor([ids])).logits[0]
-
-
-class CTranslate2(Batches):
-    @staticmethod
-    def prepare(source: str, folder: str) -> None:
-        from ctranslate2.converters import TransformersConverter
-
-        TransformersConverter(source).convert(folder, quantization="int8", force=True)
-
-    def __init__(self, folder: str, threads: int) -> None:
-        import ctranslate2
-
-        self._model = ctranslate2.Generator(folder, compute_type="int8", intra_threads=threads)
-        self._tokens = json.loads(Path(folder, "vocabulary.json").read_bytes())
-
-    def batch(self, prompts: Prompts, tokens: int, heat: float) -> list[Times]:
-        found = [[time.monotonic()] for _ in prompts]
-        self._model.generate_batch(
-            [[self._tokens[token] for token in prompt] for prompt in prompts],
-            min_length=tokens,
-            max_length=tokens,
-            include_prompt_in_result=False,
-            callback=lambda step: found[step.batch_id].append(time.monotonic()),
-            **({"sampling_topk": 0, "sampling_temperature": heat} if heat else {}),
-        )
-        return found
-
-    def logits(self, ids: list[int]) -> Any:
-        return np.array(self._model.forward_batch([ids]))[0]
 
 
 class OpenVino(Batches):
@@ -118,21 +92,27 @@ class OpenVino(Batches):
         import openvino
         import openvino_genai
 
-        self._openvino, self._genai, self._folder = openvino, openvino_genai, folder
+        self._openvino = openvino
+        self._genai = openvino_genai
+        self._folder = folder
         scheduler = openvino_genai.SchedulerConfig()
         scheduler.cache_size = 1
-        options = {"INFERENCE_NUM_THREADS": threads} | (
-            {"prompt_lookup": True} if self.looks_up else {}
-        )
+        options = {"INFERENCE_NUM_THREADS": threads}
+        if self.looks_up:
+            options["prompt_lookup"] = True
         self._pipe = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", options)
         self._num_requests = 0
 
-    def generate(self, prompts: Prompts, clients: int, tokens: int, heat: float) -> list[Times]:
+    def generate(
+        self, prompts: Prompts, clients: int, tokens: int, temperature: float
+    ) -> list[Times]:
         config = self._genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True)
-        if heat:
-            config.do_sample, config.temperature = True, heat
+        if temperature:
+            config.do_sample = True
+            config.temperature = temperature
         if self.looks_up:
-            config.num_assistant_tokens, config.max_ngram_size = 5, 3
+            config.num_assistant_tokens = 5
+            config.max_ngram_size = 3
         found: list[Times] = []
         running: list[tuple[Any, Times]] = []
         while running or len(found) < len(prompts):
@@ -178,7 +158,8 @@ class Gguf:
             transformers.AutoTokenizer.from_pretrained(source).backend_tokenizer.to_str()
         )["model"]
         Path(folder).mkdir(exist_ok=True)
-        config, writer = model.config, gguf.GGUFWriter(f"{folder}/model.gguf", "gpt2")
+        config = model.config
+        writer = gguf.GGUFWriter(f"{folder}/model.gguf", "gpt2")
         writer.add_block_count(config.n_layer)
         writer.add_context_length(config.n_positions)
         writer.add_embedding_length(config.n_embd)
@@ -192,9 +173,11 @@ class Gguf:
         writer.add_eos_token_id(config.eos_token_id)
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer)
         for key, tensor in model.state_dict().items():
-            array, kind = (tensor.T if key.startswith("h.") else tensor).contiguous().numpy(), None
+            array = (tensor.T if key.startswith("h.") else tensor).contiguous().numpy()
+            kind = None
             if array.ndim == 2 and key != "wpe.weight":
-                array = gguf.quantize(array, kind := gguf.GGMLQuantizationType.Q8_0)
+                kind = gguf.GGMLQuantizationType.Q8_0
+                array = gguf.quantize(array, kind)
             writer.add_tensor(names.get_name(key, (".weight", ".bias")), array, raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -15,7 +15,8 @@ from benchmarks.peers.environments import NoPeer, last_words, variables
 
 class Peer:
     def __init__(self, process: "subprocess.Popen[str]", log: IO[str]) -> None:
-        self._process, self._log = process, log
+        self._process = process
+        self._log = log
         self.pid = process.pid
 
     def ask(self, *message: object) -> Any:
@@ -24,7 +25,8 @@ class Peer:
         assert self._process.stdout
         with suppress(BrokenPipeError):
             print(json.dumps(message), file=self._process.stdin, flush=True)
-        if not (line := self._process.stdout.readline()):
+        line = self._process.stdout.readline()
+        if not line:
             self._process.wait()
             self.check()
         return json.loads(line)
