@@ -34,7 +34,7 @@ class Neighbours(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
+class Partition:
     """Number `index` of `count` parts, which differ in size by one at most."""
 
     index: int
@@ -66,8 +66,8 @@ def check_sizes(heads: int, layers: int, tensor_parallel: int, pipeline_parallel
 class Split:
     """A rank's part of each layer's `width`, and of the model's `depth`."""
 
-    width: Part
-    depth: Part
+    width: Partition
+    depth: Partition
     neighbours: Neighbours
 
     def cut(self, module: Any, stored: Mapping[str, Any], types: FloatTypes) -> None:
@@ -143,7 +143,7 @@ class Split:
         parts = self.neighbours.gather(
             functional.pad(logits, (0, -(-size // count) - logits.shape[1]))
         )
-        ranges = (Part(index, count).of(size) for index in range(count))
+        ranges = (Partition(index, count).of(size) for index in range(count))
         return torch.cat([x[:, : r.stop - r.start] for x, r in zip(parts, ranges, strict=True)], 1)
 
 
@@ -153,8 +153,11 @@ class SplitTable:
     def __init__(self, whole: Any, split: Split, dtype: torch.dtype, where: torch.device) -> None:
         mine = slice(0, 1) if split.depth.index else split.width.of(len(whole))
         self._rows = torch.tensor(whole[mine]).to(where, dtype)
-        self._first, self._split = mine.start, split
-        self.shape, self.dtype, self.nbytes = whole.shape, dtype, self._rows.nbytes
+        self._first = mine.start
+        self._split = split
+        self.shape = whole.shape
+        self.dtype = dtype
+        self.nbytes = self._rows.nbytes
 
     def __getitem__(self, ids: Tensor) -> Tensor:
         places = ids - self._first

@@ -13,7 +13,7 @@ from triptych_backend.inputs.pages import to_page
 from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.matching import MatchingNetworks
-from triptych_backend.runtime.protocol import Encoder, Export, Graph
+from triptych_backend.runtime.protocol import EncoderRunner, Export, Graph
 from triptych_backend.runtime.tensorrt.runtime import TensorRtRuntime
 from triptych_backend.stages.page_encoder import PageEncoder
 from triptych_contract import layout
@@ -73,5 +73,5 @@ def matching_networks(repository: Path, manifest: Manifest) -> MatchingNetworks:
     return MatchingNetworks(loader(repository, manifest).grid_graph, manifest.vision.rows_per_image)
 
 
-def encoder(repository: Path, manifest: Manifest) -> Encoder:
+def encoder(repository: Path, manifest: Manifest) -> EncoderRunner:
     return loader(repository, manifest).encoder()

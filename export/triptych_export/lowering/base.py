@@ -153,7 +153,8 @@ class Lowering(ABC):
 
     def block(self, node: fx.Node, weight: Tensor) -> int | None:
         block = group_size_for(self.quant, str(node.target), weight.shape[1])
-        self.num_quantised += bool(block)
+        if block:
+            self.num_quantised += 1
         return block
 
     def embedding(self, node: fx.Node, _: nn.Embedding, ids: str) -> str:
@@ -195,14 +196,16 @@ class Lowering(ABC):
         weight = self.read(node, "weight")
         block = self.block(node, weight)
         bias = None if layer.bias is None else self.read(node, "bias")
-        if (factors := self.balanced.get(node.all_input_nodes[0])) is None and self.sizes and block:
+        factors = self.balanced.get(node.all_input_nodes[0])
+        if factors is None and self.sizes and block:
             factors = balance(self.sizes[str(node.target)], weight)
             x = self.writer.node("Mul", self.wide(x), self.put(node, "balance", 1 / factors))
         if factors is None:
             return self.product(node, x, weight, bias, block)
-        weight, centred = weight * factors, node.all_input_nodes[0] in self.centred
+        weight = weight * factors
+        centred = node.all_input_nodes[0] in self.centred
         if centred or block == PER_TOKEN:
-            # Rows have much in common. That part of the product is made here, and never rounded.
+            # Tokens have much in common. That part of the product is made here, unrounded.
             mean = self.sizes[f"{node.target}{MEAN}"] / factors
             missing = weight @ mean
             if not centred:
@@ -220,7 +223,8 @@ class Lowering(ABC):
         hidden = self.normalise(x, head.norm, *affine)
         chosen = self.take_rows(hidden, logit_rows)
         weight = self.read(node, "vocab.weight")
-        if not (block := self.block(node, weight)) and self.quant.floats == "fp32":
+        block = self.block(node, weight)
+        if not block and self.quant.floats == "fp32":
             return hidden, add("MatMul", chosen, self.put(node, "vocab.weight", weight.T))
 
         # Plain rounding ruins GPT-2 here: its logits are small differences on top of a large part

@@ -71,7 +71,8 @@ class CpuLowering(Lowering):
         return self.writer.node("Add", product, self.put(node, "bias", bias))
 
     def experts(self, node: fx.Node, op: Experts, x: str) -> str:
-        add, width = self.writer.node, op.router.shape[1]
+        add = self.writer.node
+        width = op.router.shape[1]
         logits = add("MatMul", x, self.put(node, "router", self.read(node, "router").T))
         # The kernel wants each gate's row followed by its partner's.
         gate_up = self.read(node, "gate_up").view(op.count, 2, -1, width).transpose(1, 2)

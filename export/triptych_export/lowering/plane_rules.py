@@ -14,7 +14,8 @@ _SWAPPED = [0, 2, 1, 3, 4]
 
 
 def convolution(graph: "Lowering", node: fx.Node, op: planes.Convolution, x: str) -> str:
-    add, constant, x = graph.writer.node, graph.writer.constant, graph.wide(x)
+    add, constant = graph.writer.node, graph.writer.constant
+    x = graph.wide(x)
     if op.side:
         x = add("Reshape", add("Transpose", x, perm=[0, 2, 1]), constant(0, 0, op.side, op.side))
     kernel = [graph.put(node, name) for name, _ in op.named_parameters()]
@@ -27,7 +28,8 @@ def zero_row(graph: "Lowering", _: fx.Node, __: planes.ZeroRow, x: str) -> str:
 
 
 def attention(graph: "Lowering", node: fx.Node, op: planes.PlaneAttention, qkv: str) -> str:
-    add, constant, qkv = graph.writer.node, graph.writer.constant, graph.wide(qkv)
+    add, constant = graph.writer.node, graph.writer.constant
+    qkv = graph.wide(qkv)
     span, heads, size = op.span, op.heads, op.head_size
     width = heads * size
 
@@ -43,7 +45,7 @@ def attention(graph: "Lowering", node: fx.Node, op: planes.PlaneAttention, qkv: 
     if op.window:
         qkv = add("Gather", qkv, graph.writer.inline(op.into_windows.numpy()), axis=1)
         qkv = shaped(qkv, -1, span**2, 3 * width)
-    q, k, v = (add("Slice", qkv, *map(constant, (n * width, (n + 1) * width, 2))) for n in range(3))
+    q, k, v = (graph.slice(qkv, n * width, (n + 1) * width, axis=2) for n in range(3))
     q = shaped(q, -1, span, span, heads, size)
     across = biases(add("Transpose", q, perm=_SWAPPED), "by_column")
     q = add("Concat", q, biases(q, "by_line"), add("Transpose", across, perm=_SWAPPED), axis=4)

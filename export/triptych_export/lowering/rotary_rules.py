@@ -31,7 +31,8 @@ def rotate(
 ) -> str:
     add, constant = graph.writer.node, graph.writer.constant
     cos, sin = cos_sin
-    unchanged, head_axis = [0] * graph.token_axes, graph.token_axes
+    head_axis = graph.token_axes
+    unchanged = [0] * head_axis
     heads = add("Reshape", graph.wide(x), constant(*unchanged, -1, 2, op.head_size // 2))
     some = graph.slice(heads, 0, op.turned, axis=head_axis)
     rest = graph.slice(heads, op.turned, 2**31 - 1, axis=head_axis)

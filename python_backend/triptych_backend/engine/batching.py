@@ -42,11 +42,11 @@ class Rounds(Generic[Owner]):
     def take(self, takers: int = 1) -> list[Work[Owner]]:
         """A round: at least one item, and no more than leaves the other takers their share."""
         taken: list[Work[Owner]] = []
-        room = min(self._max_tokens, -(-self._num_tokens // takers))
-        while self._queues and (not taken or self._queues[0][0].length <= room):
+        budget = min(self._max_tokens, -(-self._num_tokens // takers))
+        while self._queues and (not taken or self._queues[0][0].length <= budget):
             queue = self._queues.popleft()
             taken.append(queue.popleft())
-            room -= taken[-1].length
+            budget -= taken[-1].length
             self._num_tokens -= taken[-1].length
             if queue:
                 self._queues.append(queue)
@@ -54,9 +54,9 @@ class Rounds(Generic[Owner]):
 
 
 def into_batches(
-    items: Sequence[Work[Owner]], max_lines: int, max_cells: int, cells_per_run: int
+    items: Sequence[Work[Owner]], max_batch_size: int, max_padded_tokens: int, run_cost_tokens: int
 ) -> list[list[Work[Owner]]]:
-    """The cheapest padded batches, if each costs `cells_per_run` beside its own cells."""
+    """The cheapest padded batches, if each costs `run_cost_tokens` beside its padded tokens."""
 
     def kind(one: Work[Owner]) -> Hashable:
         return one.kind
@@ -67,11 +67,13 @@ def into_batches(
         # For the first n items: the least cost, and where their last batch then starts.
         best = [(0, 0)]
         for end, longest in enumerate((one.length for one in alike), 1):
-            first = max(0, end - max(1, min(max_lines, max_cells // longest)))
+            most_items = max(1, min(max_batch_size, max_padded_tokens // longest))
+            first = max(0, end - most_items)
             cost, start = min((best[at][0] + (end - at) * longest, at) for at in range(first, end))
-            best.append((cost + cells_per_run, start))
+            best.append((cost + run_cost_tokens, start))
         end = len(alike)
         while end:
-            batches.append(alike[best[end][1] : end])
-            end = best[end][1]
+            _, start = best[end]
+            batches.append(alike[start:end])
+            end = start
     return batches[::-1]

@@ -83,7 +83,8 @@ class BeamJob(TextJob):
         candidates.sort(key=lambda one: -one[0])
 
         length = self._beams[0].continuation.num_tokens + 1
-        scale, self._beams = length**options.length_penalty, []
+        scale = length**options.length_penalty
+        self._beams = []
         for rank, (logprob, parent, token, logits) in enumerate(candidates[:keep]):
             continuation = parent.continuation.fork()
             continuation.write(token, logits)

@@ -84,13 +84,15 @@ class BlockManager:
 
     def extend(self, sequence: AnySequence, num_tokens: int) -> bool:
         """Let it write up to this many tokens. False, with nothing changed, if blocks are short."""
-        blocks, first = sequence.blocks, sequence.num_computed // BLOCK_SIZE
+        blocks = sequence.blocks
+        first = sequence.num_computed // BLOCK_SIZE
         is_shared = first < len(blocks) and self._references[blocks[first]] > 1
         num_new = max(0, blocks_for(num_tokens) - len(blocks))
         if num_new + (self._copy_cost() if is_shared else 0) > self.num_free:
             return False
         if is_shared:
-            shared, blocks[first] = blocks[first], self._take()
+            shared = blocks[first]
+            blocks[first] = self._take()
             self._drop(shared)
             self._copy(shared, blocks[first])
         blocks += [self._take() for _ in range(num_new)]

@@ -51,7 +51,8 @@ def plan_chunks(
         budget = settings.batching.max_batch_tokens
         if chunks:
             budget = min(budget, settings.batching.max_mixed_prefill_tokens)
-        chunks += [_take(*share) for share in _share_out(prompts, budget).items() if share[1]]
+        shares = _share_out(prompts, budget)
+        chunks += [_take(sequence, count) for sequence, count in shares.items() if count]
     return chunks
 
 

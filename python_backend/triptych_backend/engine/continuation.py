@@ -84,13 +84,15 @@ class Continuation:
     def sibling(self, index: int) -> "Continuation":
         """Another sample of the same prompt. This one must not have been written to."""
         other = self.fork()
-        other._sampling, other.piece = self._sampling.for_sample(index), Piece(index)
+        other._sampling = self._sampling.for_sample(index)
+        other.piece = Piece(index=index)
         other._index = index
         return other
 
     def fork(self) -> "Continuation":
         other = copy(self)
-        other._sampling, other.piece = self._sampling.fork(), Piece.join([self.piece])
+        other._sampling = self._sampling.fork()
+        other.piece = Piece.join([self.piece])
         other._text = self._text.fork() if self._text else None
         return other
 
@@ -114,7 +116,8 @@ class Continuation:
 
     def take(self) -> Piece:
         piece, self.piece = self.piece, Piece(self._index)
-        piece.num_output_tokens, piece.first_token_at = self.num_tokens, self._first_token_at
+        piece.num_output_tokens = self.num_tokens
+        piece.first_token_at = self._first_token_at
         return piece
 
     def write(self, token: int, logits: Floats | None) -> None:

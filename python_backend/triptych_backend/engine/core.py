@@ -92,7 +92,7 @@ class Engine:
             self._fail(job, error)
 
     def _plan(self) -> list[Chunk[Job]]:
-        self.scheduler.make_room()
+        self.scheduler.schedule()
         chunks = plan_chunks(self.scheduler.running, self._settings)
         if self._most_drafts:
             least = least_chance(sum(chunk.end - chunk.start for chunk in chunks))
@@ -136,7 +136,8 @@ class Engine:
         return True
 
     def _sample(self, chunks: list[Chunk[Job]]) -> None:
-        batch, num_logits, num_hidden = SamplingBatch(), 0, 0
+        batch = SamplingBatch()
+        num_logits = num_hidden = 0
         try:
             for chunk in chunks:
                 sequence = chunk.sequence
@@ -144,7 +145,8 @@ class Engine:
                     chunk.first_hidden = num_hidden
                     num_hidden += chunk.num_hidden
                 if chunk.num_logits and not sequence.finished:
-                    chunk.first_draw, chunk.first_logits = len(batch.rows), len(batch.kept_rows)
+                    chunk.first_draw = len(batch.rows)
+                    chunk.first_logits = len(batch.kept_rows)
                     sequence.request.ask(chunk, num_logits, batch)
                     if sequence.token_ids[-1] == PENDING:
                         batch.carried[chunk.first_draw] = sequence.index
@@ -194,7 +196,8 @@ class Engine:
 
         Waiting ones hold no blocks. They are asked a few at a time, and again as they start.
         """
-        turn, queue = self.counters.steps, self.scheduler.queue
+        turn = self.counters.steps
+        queue = self.scheduler.queue
         due = [job for job in self.scheduler.active if (job.arrival + turn) % 2]
         if queue:
             rounds = -(-len(queue) // _WAITING_POLLS_PER_STEP)

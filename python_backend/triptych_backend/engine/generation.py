@@ -18,7 +18,7 @@ from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.runtime.sampling import NOT_FINITE, REJECTED, SamplingBatch, StepOutput
 from triptych_contract.errors import NotFinite
 
-Rows = collections.abc.Sequence[Floats] | Floats
+Logits = collections.abc.Sequence[Floats] | Floats
 
 
 class TextJob(Job):
@@ -44,14 +44,14 @@ class TextJob(Job):
     def _new_sequence(self) -> Sequence[Job]:
         return Sequence(self, self._prompt, self._options.max_tokens)
 
-    def _kept_logits(self, chunk: Chunk[Job], output: StepOutput) -> Rows:
+    def _kept_logits(self, chunk: Chunk[Job], output: StepOutput) -> Logits:
         logits = output.logits[chunk.first_logits : chunk.first_logits + chunk.num_logits]
         # Those after a wrong draft token count for nothing.
         if not (chunk.drafts or all(np.isfinite(row).all() for row in logits)):
             raise NotFinite
         return logits
 
-    def _score_prompt(self, chunk: Chunk[Job], logits: Rows) -> None:
+    def _score_prompt(self, chunk: Chunk[Job], logits: Logits) -> None:
         if self._options.prompt_logprobs and not chunk.drafts:
             following = self._prompt.token_ids[chunk.end - len(logits) + 1 : chunk.end + 1]
             for row, token in zip(logits, following, strict=False):
@@ -84,7 +84,8 @@ class GenerationJob(TextJob):
         self._root.runs_ahead = options.num_samples == 1
 
     def propose(self, sequence: Sequence[Job], least_chance: float, most: int) -> list[int]:
-        options, num_written = self._options, self._continuations[sequence].num_tokens
+        options = self._options
+        num_written = self._continuations[sequence].num_tokens
         if not num_written:
             return []
         if sequence not in self._proposers:
@@ -115,7 +116,7 @@ class GenerationJob(TextJob):
             _add_draw(batch, end_row - 1, sibling, ())
 
     def record(self, chunk: Chunk[Job], output: StepOutput, scheduler: Scheduler[Job]) -> None:
-        logits: Rows | None = None
+        logits: Logits | None = None
         if self._keeps_logits and self._needs_logits(chunk):
             logits = self._kept_logits(chunk, output)
             self._score_prompt(chunk, logits)

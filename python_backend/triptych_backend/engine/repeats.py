@@ -19,11 +19,16 @@ class NoRepeat:
 
     def banned(self, history: str, others: Sequence[int] = ()) -> Sequence[int]:
         """With the `others` that are banned already; only those, if no token would be left."""
-        if len(recent := history[-self.window :]) < self.size:
+        recent = history[-self.window :]
+        if len(recent) < self.size:
             return others
-        lead, found, at = recent[len(recent) - self.size + 1 :], set(), -1
-        while (at := recent.find(lead, at + 1, len(recent) - 1)) >= 0:
+        lead = recent[len(recent) - self.size + 1 :]
+        end = len(recent) - 1  # A match must have a token after it.
+        found = set()
+        at = recent.find(lead, 0, end)
+        while at >= 0:
             found.add(ord(recent[at + len(lead)]))
+            at = recent.find(lead, at + 1, end)
         found = found.difference(self.allowed).union(others)
         return list(found) if len(found) < self.vocab_size else others
 

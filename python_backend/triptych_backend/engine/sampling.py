@@ -107,7 +107,8 @@ class SamplingState:
     def fork(self) -> "SamplingState":
         """For a search, which draws nothing."""
         other = copy(self)
-        other._repeated, other._counts = copy(self._repeated), copy(self._counts)
+        other._repeated = copy(self._repeated)
+        other._counts = copy(self._counts)
         return other
 
     def record(self, token: int) -> None:

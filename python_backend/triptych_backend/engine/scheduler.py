@@ -7,7 +7,7 @@ oldest request always gets to its end, and nobody starves.
 Requests start in the order of their arrival, and take turns in two ways. One that runs several
 sequences gives some up to one that runs none. And while the first in the queue waits for older
 requests to end, a later one may pass it, if the whole of its answer fits in what is free. That one
-is preempted if it is still there when the older ones have made room.
+is preempted if it is still there when the older ones have freed enough blocks.
 """
 
 import heapq
@@ -22,7 +22,7 @@ from triptych_backend.engine.block_manager import BlockManager
 from triptych_backend.engine.sequence import NOT_RUNNING, Request, Sequence
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE, blocks_for
 
-# How many requests behind one that has no room are looked at in a step.
+# How many requests behind one that does not fit are looked at in a step.
 _LOOK_AHEAD = 16
 # A new sequence leaves so many blocks free for each running one to grow into, up to a share of the
 # cache. Without that, a quarter of all tokens are computed twice when the cache is short.
@@ -83,10 +83,11 @@ class Scheduler(Generic[OwnRequest]):
     def fork(self, parent: AnySequence, child: AnySequence) -> None:
         """The child becomes a copy of its parent, and must be given a further token at once.
 
-        It may be a running sequence that is no longer wanted. Where there is no room for it, or
+        It may be a running sequence that is no longer wanted. Where it does not fit, or
         the parent has been preempted, it waits, and then finds what it can in the prefix cache.
         """
-        child.token_ids, child.block_hashes = list(parent.token_ids), list(parent.block_hashes)
+        child.token_ids = list(parent.token_ids)
+        child.block_hashes = list(parent.block_hashes)
         child.num_reused = parent.num_reused
         has_place = child.is_running or self._may_grow(child.request)
         if parent.is_running and has_place and self.blocks.can_fork(parent, child):
@@ -114,7 +115,7 @@ class Scheduler(Generic[OwnRequest]):
         for sequence in [*request.waiting, *request.running]:
             self.finish(sequence)
 
-    def make_room(self) -> None:
+    def schedule(self) -> None:
         """Before each step. Afterwards every running sequence has blocks for all its tokens."""
         self._round += 1
         self._grow()
@@ -146,23 +147,24 @@ class Scheduler(Generic[OwnRequest]):
                 return
 
     def _start_requests(self) -> bool:
-        """Those that run nothing. False if one of them had no room."""
+        """Those that run nothing. False if one of them did not fit."""
         spare = self._spare_sequences()
-        num_without_room = 0
+        num_blocked = 0
         for request in list(self.queue):
             if request.running:
                 continue
-            is_first, preemptions = not num_without_room, self.num_preemptions
+            is_first = not num_blocked
+            preemptions = self.num_preemptions
             if not self._start(request, spare, is_first):
-                num_without_room += 1
-            if num_without_room > _LOOK_AHEAD:
+                num_blocked += 1
+            if num_blocked > _LOOK_AHEAD:
                 break
             if self.num_preemptions != preemptions:
                 spare = self._spare_sequences()
-        return not num_without_room
+        return not num_blocked
 
     def _start(self, request: OwnRequest, spare: _Victims, is_first: bool) -> bool:
-        """False if it has no room. It may also be left waiting for its prefix, or removed."""
+        """False if it does not fit. It may also be left waiting for its prefix, or removed."""
         sequence = request.waiting[0]
         if sequence.preempted_at == self._round:
             return False  # A step that has not been recorded yet may still concern it.
@@ -197,7 +199,7 @@ class Scheduler(Generic[OwnRequest]):
     def _choose_victims(
         self, sequence: AnySequence, prefix: list[int], spare: _Victims, is_first: bool
     ) -> list[AnySequence] | None:
-        """Whom to preempt for it, in order. None unless that is sure to make room."""
+        """Whom to preempt for it, in order. None unless that is sure to make it fit."""
         request = sequence.request
         wide = [one for one in self.active if _is_wide(one)] if _is_wide(request) else []
 
@@ -214,7 +216,7 @@ class Scheduler(Generic[OwnRequest]):
             return spare.sequences
         if not is_first or any(one.arrival < request.arrival for one in wide):
             return None
-        # Those that passed it have had the room only for as long as it could not use it.
+        # Those that passed it have had their blocks only for as long as it could not use them.
         younger = [one for one in self.active if one.arrival > request.arrival]
         if younger:
             victims = self._all_of(younger)
@@ -245,7 +247,7 @@ class Scheduler(Generic[OwnRequest]):
         return _Victims([sequence for _, sequence in ranked], len(ranked), self.blocks)
 
     def _add_sequences(self) -> None:
-        """What room is left goes to the requests that run the fewest."""
+        """What capacity is left goes to the requests that run the fewest."""
         wanting = [one for one in self.queue if one.running]
         while wanting and self._free_indices:
             request = min(wanting, key=lambda one: len(one.running))

@@ -1,7 +1,7 @@
 """Blocks on a runtime whose cache has a contiguous slot for each sequence.
 
 Sequences hold blocks as they do in a paged cache, but each has its own copy of the content, so
-every reference takes room. A block that nobody holds has no slot, and is findable only if it was
+every reference uses a block. A block that nobody holds has no slot, and is findable only if it was
 saved in the runtime's prefix store, which has `max_cached_blocks` places.
 """
 
@@ -44,7 +44,7 @@ class SlotBlockManager(BlockManager):
         num_copied = held[-1] + 1 if held else 0
         if num_copied:
             source = self._holder_of(prefix[num_copied - 1], num_copied - 1)
-            self._ops.append(CopySlot(source, sequence.index, 0, num_copied * BLOCK_SIZE))
+            self._ops.append(CopySlot(source, sequence.index, start=0, end=num_copied * BLOCK_SIZE))
         if places := [self._place_of[block] for block in prefix[num_copied:]]:
             self._ops.append(RestoreBlocks(sequence.index, num_copied * BLOCK_SIZE, places))
         super().allocate(sequence, prefix)

@@ -125,7 +125,8 @@ class StoppingText:
 
     def fork(self) -> "StoppingText":
         other = copy(self)
-        other._detokenizer, other._scanner = copy(self._detokenizer), copy(self._scanner)
+        other._detokenizer = copy(self._detokenizer)
+        other._scanner = copy(self._scanner)
         return other
 
     def add(self, token_id: int | None, may_stop: bool, is_last: bool) -> tuple[str, bool]:

@@ -1,4 +1,4 @@
-"""Pooling one item's rows."""
+"""Pooling one item's hidden states."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ def _weighted_mean(states: Floats, first: int) -> Floats:
     return row
 
 
-# Each takes the rows that count, and the position of the first of them.
+# Each takes the states that count, and the position of the first of them.
 _METHODS: dict[str, Callable[[Floats, int], Floats]] = {
     "cls": lambda states, _: states[0],
     "last": lambda states, _: states[-1],
@@ -27,7 +27,7 @@ _METHODS: dict[str, Callable[[Floats, int], Floats]] = {
 
 @dataclass(frozen=True)
 class Pooling:
-    """`skip` leaves a prompt's rows out of a pooled vector."""
+    """`skip` leaves a prompt's tokens out of a pooled vector."""
 
     method: str
     skip: int = 0
@@ -37,12 +37,12 @@ class Pooling:
     def per_token(self) -> bool:
         return self.method in ("all", "step")
 
-    def kept(self, ids: Sequence[int], num_rows: int) -> Sequence[int]:
-        """Which rows a per-token method keeps. An image's rows come first, and have no `ids`."""
+    def kept(self, ids: Sequence[int], num_tokens: int) -> Sequence[int]:
+        """Which tokens a per-token method keeps. An image's come first, and have no `ids`."""
         if self.step_tag_id is None:
-            return range(num_rows)
-        first = num_rows - len(ids)
-        return [row for row, token in enumerate(ids, first) if token == self.step_tag_id]
+            return range(num_tokens)
+        first = num_tokens - len(ids)
+        return [position for position, token in enumerate(ids, first) if token == self.step_tag_id]
 
     def __call__(self, states: Floats, ids: Sequence[int]) -> Floats:
         """[tokens, width] -> [rows, width], or a multiple of the width for joined methods."""

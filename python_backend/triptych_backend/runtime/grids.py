@@ -1,4 +1,4 @@
-"""The masks and distances that networks take beside their rows."""
+"""The masks and distances that networks take beside their tokens."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,10 @@ MASKED = -1e30
 
 
 def padding_mask(lengths: Sequence[int]) -> Floats:
-    """[lines, 1, columns, columns], for lines that are padded on the right."""
-    padding = np.arange(columns := max(lengths)) >= np.array(lengths)[:, None, None, None]
-    mask: Floats = (padding * np.float32(MASKED)).repeat(columns, axis=2)
+    """[batch, 1, length, length], for sequences that are padded on the right."""
+    longest = max(lengths)
+    padding = np.arange(longest) >= np.array(lengths)[:, None, None, None]
+    mask: Floats = (padding * np.float32(MASKED)).repeat(longest, axis=2)
     return mask
 
 
@@ -26,7 +27,7 @@ def source_inputs(lengths: Sequence[int]) -> Tensors:
 def decoder_inputs(
     positions: npt.NDArray[np.int32], num_cached: int, source_lengths: npt.NDArray[np.int32]
 ) -> Tensors:
-    """For a decoder's rows at `positions` [lines, columns] of their cache lines."""
+    """For a decoder's tokens at `positions` [batch, sequence length] of their slots."""
     others = np.arange(num_cached, dtype=np.int32)
     in_source = (others < source_lengths[:, None, None, None]).repeat(positions.shape[1], axis=2)
     return {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from triptych_backend.runtime.onnx.runtime import OnnxRuntime
 from triptych_backend.runtime.protocol import (
-    Encoder,
+    EncoderRunner,
     Export,
     Graph,
     GridGraph,
@@ -62,7 +62,7 @@ class Loader:
     def grid_graph(self, graph: str) -> GridGraph:
         return self._runtime_of(graph).load_grid_graph(self.export, graph)
 
-    def encoder(self) -> Encoder:
+    def encoder(self) -> EncoderRunner:
         check_settings(self.export.manifest, self.export.settings)
         return self._runtime_of("encoder").load_encoder(self.export)
 

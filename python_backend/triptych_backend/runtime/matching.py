@@ -47,8 +47,8 @@ class MatchingNetworks:
             between()
             lengths = [len(texts[index]) for index in group]
             ids = np.zeros((len(group), max(lengths)), np.int32)
-            for line, index in zip(ids, group, strict=True):
-                line[: len(texts[index])] = texts[index]
+            for padded, index in zip(ids, group, strict=True):
+                padded[: len(texts[index])] = texts[index]
             inputs: Tensors = {
                 "ids": ids,
                 "positions": np.arange(max(lengths), dtype=np.int32),

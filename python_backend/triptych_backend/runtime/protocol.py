@@ -68,26 +68,26 @@ class Graph(Protocol):
 
 class GridGraph(Protocol):
     def __call__(self, inputs: Tensors) -> list[Floats]:
-        """Run a graph on a batch that `grid_shapes` allows. The first input is [lines, ...]."""
+        """Run a graph on a batch that `grid_shapes` allows. The first input is [batch, ...]."""
 
 
-# Each of the encoder's inputs, [lines, columns], padded on the right.
+# Each of the encoder's inputs, [batch, sequence length], padded on the right.
 TokenBatch = dict[str, npt.NDArray[np.int64]]
 
 
-class Encoder(Protocol):
+class EncoderRunner(Protocol):
     @property
     def lanes(self) -> int:
         """How many batches it should be given at once, from as many threads."""
 
     @property
-    def cells_per_run(self) -> int:
-        """What one more run costs, in padding that would take as long."""
+    def run_cost_tokens(self) -> int:
+        """What one more run costs, in padding tokens that would take as long."""
 
     def __call__(
         self, batch: TokenBatch, outputs: Collection[str], alone: bool = True
     ) -> dict[str, Floats]:
-        """`hidden` is [lines, columns, width]. `logits` has a row for each line, or cell.
+        """`hidden` is [batch, sequence length, width]. `logits` is for each item, or each token.
 
         `alone` says that no other lane has work.
         """
@@ -129,4 +129,4 @@ class Runtime(Protocol):
 
     def load_grid_graph(self, export: Export, graph: str) -> GridGraph: ...
 
-    def load_encoder(self, export: Export) -> Encoder: ...
+    def load_encoder(self, export: Export) -> EncoderRunner: ...

@@ -1,6 +1,6 @@
 """The adapter for runtimes whose cache has a contiguous slot for each sequence.
 
-It hands a `ForwardBatch` on as segments, and has the cache copy what a paged one would share.
+It cuts a `ForwardBatch` up by sequence, and has the cache copy what a paged one would share.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,11 +21,11 @@ from triptych_backend.runtime.sampling import SamplingBatch, StepOutput
 
 
 @dataclass(slots=True)
-class Segment:
+class SequenceSlice:
     """One sequence's part of a `ForwardBatch`. Its first `start` tokens are cached in `slot`.
 
-    It may start before the end of the slot's last segment, whose later tokens were wrong drafts.
-    For an encoder and a decoder, the segment that starts at 0 is the whole source.
+    It may start before the end of the slot's last slice, whose later tokens were wrong drafts.
+    For an encoder and a decoder, the slice that starts at 0 is the whole source.
     """
 
     slot: int
@@ -42,7 +42,7 @@ class Segment:
 class SlotDecoder(Protocol):
     info: RunnerInfo
 
-    def forward(self, segments: Sequence[Segment]) -> None: ...
+    def forward(self, sequences: Sequence[SequenceSlice]) -> None: ...
 
     def sample(self, batch: SamplingBatch) -> Callable[[], StepOutput]: ...
 
@@ -75,11 +75,12 @@ class SlotRunner:
     def forward(self, batch: ForwardBatch) -> None:
         bounds = batch.query_starts.tolist()
         starts = batch.positions[bounds[:-1]].tolist()
-        num_logits, num_hidden = batch.num_logits.tolist(), batch.num_hidden.tolist()
-        segments = []
+        num_logits = batch.num_logits.tolist()
+        num_hidden = batch.num_hidden.tolist()
+        sequences = []
         for index, slot in enumerate(batch.seq_indices.tolist()):
             tokens = slice(bounds[index], bounds[index + 1])
-            segment = Segment(
+            sequence = SequenceSlice(
                 slot=slot,
                 start=starts[index],
                 token_ids=batch.token_ids[tokens],
@@ -87,8 +88,8 @@ class SlotRunner:
                 num_logits=num_logits[index],
                 num_hidden=num_hidden[index],
             )
-            segments.append(segment)
-        self.decoder.forward(segments)
+            sequences.append(sequence)
+        self.decoder.forward(sequences)
 
     def sample(self, batch: SamplingBatch) -> Callable[[], StepOutput]:
         return self.decoder.sample(batch)

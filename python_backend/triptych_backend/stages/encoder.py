@@ -6,7 +6,7 @@ import numpy as np
 
 from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.context import Context, Reply
-from triptych_backend.engine.encoding import EncodeJob, EncoderEngine, Tokens, padded
+from triptych_backend.engine.encoding import EncoderEngine, EncoderTask, Tokens, padded
 from triptych_backend.inputs.encode_options import read_task
 from triptych_backend.inputs.encode_request import EncodeReader, EncodeRequest
 from triptych_backend.inputs.request import Inputs
@@ -69,7 +69,7 @@ class EncoderStage:
     def metrics(self) -> dict[str, int]:
         return {
             "steps_total": self._engine.num_steps,
-            "rows_total": self._engine.num_rows,
+            "rows_total": self._engine.num_tokens,
             "padding_rows_total": self._engine.num_padding,
         }
 
@@ -95,7 +95,7 @@ class EncoderStage:
 
         head = manifest.pooler.head
         in_graph = request.options.finish.classify and head is not None and not head.layer
-        job = EncodeJob(
+        job = EncoderTask(
             [Tokens(item.ids, item.segments) for item, _ in items],
             "logits" if in_graph else "hidden",
             pool,

@@ -101,7 +101,7 @@ class Gpt2(nn.Module):
     def forward(
         self, embeds: Tensor, positions: Tensor, logit_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """embeds [rows, width], positions [rows] -> hidden [rows, width], logits [n, vocab]."""
+        """embeds [tokens, width], positions [tokens] -> hidden like embeds, logits [n, vocab]."""
         x = embeds + self.positions(positions)
         for block in self.blocks:
             x = block(x)

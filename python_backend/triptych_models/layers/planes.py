@@ -46,7 +46,8 @@ class PlaneAttention(Attention):
         self.by_line = nn.Parameter(torch.zeros(span, span, head_size))
         self.by_column = nn.Parameter(torch.zeros(span, span, head_size))
         with torch.device("cpu"):
-            cells, margin = torch.arange(span**2), -side % span
+            cells = torch.arange(span**2)
+            margin = -side % span
             ones = [functional.one_hot(at, span) for at in (cells // span, cells % span)]
             plane = torch.arange(side**2).view(side, side)
             plane = functional.pad(plane, (0, margin, 0, margin), value=side**2)
@@ -56,7 +57,8 @@ class PlaneAttention(Attention):
         self.from_windows = nn.Buffer(order.argsort()[: side**2], persistent=False)
 
     def forward(self, qkv: Tensor) -> Tensor:  # type: ignore[override]
-        batch, span, size = len(qkv), self.span, self.head_size
+        batch = len(qkv)
+        span, size = self.span, self.head_size
         if self.window:
             qkv = qkv[:, self.into_windows]
         q, k, v = qkv.reshape(-1, span**2, 3, self.heads, size).unbind(2)

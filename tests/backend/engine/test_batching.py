@@ -12,7 +12,7 @@ from support.serving import wait_until
 from support.stepping import Recorder
 from triptych_backend.engine import encoding
 from triptych_backend.engine.batching import Rounds, Work, into_batches
-from triptych_backend.engine.encoding import EncodeJob, EncoderEngine, Tokens
+from triptych_backend.engine.encoding import EncoderEngine, EncoderTask, Tokens
 from triptych_backend.inputs.items import Item
 from triptych_contract.errors import Cancelled, InternalError
 from triptych_contract.manifest import EncoderManifest, EncoderSpec
@@ -85,7 +85,7 @@ def test_a_pair_is_cut_as_the_tokenizers_library_cuts_it(first, second, keep, si
 class Doubler:
     """An encoder that cannot read the id 13."""
 
-    lanes, cells_per_run = 2, 1000
+    lanes, run_cost_tokens = 2, 1000
 
     def __call__(self, batch, outputs, alone):
         assert 13 not in batch["input_ids"]
@@ -109,7 +109,7 @@ def test_requests_for_different_tasks_share_one_batch():
     with closing(EncoderEngine(encoder, MANIFEST, Settings())) as engine:
         with engine._changed:
             for (length, output, pool), recorder in zip(jobs, recorders, strict=True):
-                engine.submit(EncodeJob([Tokens([5] * length)], output, pool, recorder))
+                engine.submit(EncoderTask([Tokens([5] * length)], output, pool, recorder))
         wait_until(lambda: all(one.results for one in recorders))
     assert engine.num_steps == 1
     assert [one.results[0][0][:, 0].tolist() for one in recorders] == [[10], [90], [10] * 17]
@@ -124,7 +124,7 @@ def test_a_failing_or_cancelled_request_ends_alone(monkeypatch):
         with engine._changed:
             for items, recorder in zip(cases, recorders, strict=True):
                 engine.submit(
-                    EncodeJob(list(map(Tokens, items)), "hidden", lambda _, x: x, recorder)
+                    EncoderTask(list(map(Tokens, items)), "hidden", lambda _, x: x, recorder)
                 )
         wait_until(lambda: all(one.results or one.errors for one in recorders))
     assert [list(map(type, one.errors)) for one in recorders] == [

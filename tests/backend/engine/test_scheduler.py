@@ -264,7 +264,7 @@ def test_samples_and_beams_share_their_prompt_and_copy_only_its_last_block(optio
     with mock.patch.object(bench.engine.runner, "update_cache") as update:
         update.side_effect = type(bench.engine.runner).update_cache.__get__(bench.engine.runner)
         bench.engine.step()
-        bench.engine.scheduler.make_room()
+        bench.engine.scheduler.schedule()
         num_used = bench.engine.blocks.num_used
         bench.engine.step()
     ((ops,),) = (call.args for call in update.call_args_list)

@@ -134,7 +134,7 @@ def test_the_last_survivor_moves_down_to_the_smallest_bucket_of_slots(tiny_expor
     survivor = [bench.generate([9, 8], count) for count in (2, 2, 2, 12)][-1]
     for _ in range(5):
         bench.engine.step()
-    assert list(bench.engine.runner.decoder._cache.line_of.values()) == [0]
+    assert list(bench.engine.runner.decoder._cache.batch_index_of.values()) == [0]
     bench.drain()
     assert survivor.ids == alone.ids
     assert not bench.engine.runner.decoder._cache.tensors[:, :, :, : tiny.CONTEXT].any()

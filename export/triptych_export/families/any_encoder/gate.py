@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from triptych_backend.arrays import Floats
-from triptych_backend.engine.encoding import EncodeJob, EncoderEngine
+from triptych_backend.engine.encoding import EncoderEngine, EncoderTask
 from triptych_contract.errors import RequestError, TriptychError
 from triptych_contract.manifest import Manifest, Measurement
 from triptych_contract.serving import settings_for
@@ -78,7 +78,7 @@ class EncoderGate:
         with closing(engine):
             for name in names:
                 collector = _Collector()
-                engine.submit(EncodeJob(items, name, lambda _, rows: rows.copy(), collector))
+                engine.submit(EncoderTask(items, name, lambda _, rows: rows.copy(), collector))
                 ours[name] = list(map(torch.from_numpy, collector.rows.result()))
         found = []
         if self._encoder.spec.has_states:

@@ -183,7 +183,9 @@ class _Replay:
     """Holds `work`, because the graph uses its buffers and execution contexts by address."""
 
     def __init__(self, graph: torch.cuda.CUDAGraph, work: object, result: Any) -> None:
-        self._graph, self._work, self._result = graph, work, result
+        self._graph = graph
+        self._work = work
+        self._result = result
 
     def __call__(self) -> Any:
         self._graph.replay()

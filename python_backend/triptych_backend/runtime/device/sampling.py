@@ -81,13 +81,15 @@ class DeviceSampler:
         return read
 
     def _draw(self, computed: Activations, batch: SamplingBatch) -> Tensor:
-        device, sizes = self._device, [len(batch.rows), len(batch.params), len(batch.carried)]
+        device = self._device
+        sizes = [len(batch.rows), len(batch.params), len(batch.carried)]
         # One copy to the device carries all four lists.
         numbers = np.array([*batch.rows, *batch.params, *batch.carried, *batch.carried.values()])
         rows, special, carried, seq_indices = device.upload(numbers).split([*sizes, sizes[-1]])
         tokens = computed.likeliest[rows]
         if batch.params:
-            logits, params = computed.logits[rows[special]], list(batch.params.values())
+            logits = computed.logits[rows[special]]
+            params = list(batch.params.values())
             tokens[special] = _draw_tokens(logits, params, self.race, device)
         if batch.drafts:
             tokens = self._verify(tokens, batch)
@@ -135,7 +137,8 @@ def _draw_tokens(
             weights.masked_fill_((logits < least) & (top_k > 0), 0)
         top_ps = {row: one.top_p for row, one in enumerate(params) if one.top_p < 1}
         if top_ps:
-            rows, top_p = device.upload(np.array([*top_ps])), column([*top_ps.values()], np.float64)
+            rows = device.upload(np.array([*top_ps]))
+            top_p = column([*top_ps.values()], np.float64)
             some = weights[rows]
             falling = some.sort(descending=True).values
             mass = falling.cumsum(-1, dtype=torch.float64)
@@ -147,7 +150,8 @@ def _draw_tokens(
 
 
 def _penalise(logits: Tensor, params: Sequence[SamplingParams], device: Device) -> None:
-    flat, starts = logits.view(-1), np.arange(len(params)) * logits.shape[1]
+    flat = logits.view(-1)
+    starts = np.arange(len(params)) * logits.shape[1]
 
     def places(ids: Sequence[Sequence[int]]) -> Tensor:
         joined = np.concatenate([np.array(some, np.int64) for some in ids])
@@ -157,7 +161,8 @@ def _penalise(logits: Tensor, params: Sequence[SamplingParams], device: Device) 
     if any(counts):
         at = places([one.repeated for one in params])
         factors = np.array([one.repetition_penalty for one in params], np.float64)
-        old, factor = flat[at].double(), device.upload(factors.repeat(counts))
+        old = flat[at].double()
+        factor = device.upload(factors.repeat(counts))
         worse = torch.where(old < 0, old * factor, old / factor)
         flat[at] = worse.clamp(-LARGEST_LOGIT, LARGEST_LOGIT).float()
     if amounts := [amount for one in params for amount in one.lowered.values()]:

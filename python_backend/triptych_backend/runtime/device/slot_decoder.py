@@ -17,23 +17,23 @@ from triptych_backend.runtime.device.grid_graph import DeviceGridGraph
 from triptych_backend.runtime.device.hardware import Device
 from triptych_backend.runtime.device.sampling import Activations, DeviceSampler
 from triptych_backend.runtime.device.slot_cache import SlotCache
-from triptych_backend.runtime.device.slot_step import LanguageNetwork, Step, StepOutputs
+from triptych_backend.runtime.device.slot_step import LanguageNetwork, PaddedOutputs, PaddedStep
 from triptych_backend.runtime.device.source import read_sources
 from triptych_backend.runtime.protocol import Export, RunnerInfo
 from triptych_backend.runtime.sampling import NOT_FINITE, SamplingBatch, StepOutput
-from triptych_backend.runtime.slots import Segment
+from triptych_backend.runtime.slots import SequenceSlice
 from triptych_contract import layout
 from triptych_contract.grid_shapes import into_grids
 from triptych_contract.step_shapes import Kind, StepShape, StepShapes
 
 
 class _Placed(NamedTuple):
-    """A grid's segments, each with its line of the hidden states and its last row of the logits."""
+    """A grid's sequences, each with its place in the hidden states and its last row of logits."""
 
-    segments: list[Segment]
-    lines: list[int]
+    sequences: list[SequenceSlice]
+    batch_indices: list[int]
     last_rows: list[int]
-    outputs: StepOutputs
+    outputs: PaddedOutputs
 
 
 class DeviceSlotDecoder:
@@ -69,7 +69,7 @@ class DeviceSlotDecoder:
             spec, shapes, network.cache_dtype, device.where, self.info.max_cached_blocks
         )
         self._sampler = DeviceSampler(shapes.lines, device)
-        self._steps: dict[StepShape, Step] = {}
+        self._steps: dict[StepShape, PaddedStep] = {}
         if device.captures:
             for shape in shapes.fixed():
                 self._step(shape)
@@ -90,46 +90,52 @@ class DeviceSlotDecoder:
         with self._device.active():
             self._cache.release(slot)
 
-    def forward(self, segments: Sequence[Segment]) -> None:
+    def forward(self, sequences: Sequence[SequenceSlice]) -> None:
         with self._device.active():
-            for one in segments:
+            for one in sequences:
                 self._cache.claim(one.slot, one.start + len(one))
             self._cache.compact()
-            self._computed = self._in_order(segments, self._run_grids(segments))
+            self._computed = self._in_order(sequences, self._run_grids(sequences))
 
     def sample(self, batch: SamplingBatch) -> Callable[[], StepOutput]:
         return self._sampler.sample(self._computed, batch)
 
-    def _run_grids(self, segments: Sequence[Segment]) -> Iterator[_Placed]:
+    def _run_grids(self, sequences: Sequence[SequenceSlice]) -> Iterator[_Placed]:
         """A grid's outputs last only until the next one is asked for."""
         if self._encoder:
-            sources = [one for one in segments if not one.start]
-            segments = [one for one in segments if one.start]
+            sources = [one for one in sequences if not one.start]
+            sequences = [one for one in sequences if one.start]
             for indices in into_grids(list(map(len, sources))):
-                group, places = [sources[index] for index in indices], list(range(len(indices)))
+                group = [sources[index] for index in indices]
+                places = list(range(len(group)))
                 outputs = read_sources(self._encoder, group, self._table, self._cache, self._device)
-                yield _Placed(group, places, places, outputs)
-        for shape, group in self._groups(segments):
-            lines = self._lines(group)
-            step = self._step(shape, lines[0] if shape.kind is Kind.CHUNK else 0)
+                yield _Placed(group, batch_indices=places, last_rows=places, outputs=outputs)
+        for shape, group in self._groups(sequences):
+            batch_indices = self._batch_indices(group)
+            step = self._step(shape, batch_indices[0] if shape.kind is Kind.CHUNK else 0)
             if shape.kind is Kind.DECODE:
-                step.fill_decode(group, lines)
-                yield _Placed(group, lines, lines, step.run())
+                step.fill_decode(group, batch_indices)
+                yield _Placed(
+                    group, batch_indices=batch_indices, last_rows=batch_indices, outputs=step.run()
+                )
             else:
-                step.fill_prefill(group, lines)
+                step.fill_prefill(group, batch_indices)
                 places = list(range(len(group)))
                 last_rows = [shape.logits - 1] if shape.kind is Kind.CHUNK else places
-                yield _Placed(group, places, last_rows, step.run())
+                yield _Placed(group, batch_indices=places, last_rows=last_rows, outputs=step.run())
 
-    def _in_order(self, segments: Sequence[Segment], grids: Iterator[_Placed]) -> Activations:
-        where, slots = self._device.where, [one.slot for one in segments]
+    def _in_order(
+        self, sequences: Sequence[SequenceSlice], grids: Iterator[_Placed]
+    ) -> Activations:
+        where = self._device.where
+        slots = [one.slot for one in sequences]
         places = {slot: place for place, slot in enumerate(slots)}
-        ends = list(accumulate(one.num_logits for one in segments))
+        ends = list(accumulate(one.num_logits for one in sequences))
         logits = torch.empty(ends[-1], len(self._table), device=where)
         likeliest = torch.empty(ends[-1], dtype=torch.int64, device=where)
-        finite = torch.empty(len(segments), dtype=torch.bool, device=where)
+        finite = torch.empty(len(sequences), dtype=torch.bool, device=where)
         hidden: dict[int, Tensor] = {}
-        for group, lines, last_rows, (own_hidden, own_logits, own_likeliest) in grids:
+        for group, batch_indices, last_rows, (own_hidden, own_logits, own_likeliest) in grids:
             to_places, from_rows = self._upload([[places[one.slot] for one in group], last_rows])
             finite[to_places] = own_likeliest[from_rows] != NOT_FINITE
             moves = [
@@ -140,16 +146,24 @@ class DeviceSlotDecoder:
             if moves:
                 targets, sources = self._upload(moves).unbind(1)
                 logits[targets], likeliest[targets] = own_logits[sources], own_likeliest[sources]
-            for one, line in zip(group, lines, strict=True):
+            for one, batch_index in zip(group, batch_indices, strict=True):
                 if one.num_hidden:
-                    wanted = own_hidden[line, len(one) - one.num_hidden : len(one)]
+                    wanted = own_hidden[batch_index, len(one) - one.num_hidden : len(one)]
                     hidden[one.slot] = wanted.to(torch.float32, copy=True)
         states = [hidden[slot] for slot in slots if slot in hidden]
-        return Activations(logits, likeliest, finite, torch.cat(states) if states else None)
+        return Activations(
+            logits=logits,
+            likeliest=likeliest,
+            finite=finite,
+            hidden=torch.cat(states) if states else None,
+        )
 
-    def _groups(self, segments: Sequence[Segment]) -> Iterator[tuple[StepShape, list[Segment]]]:
-        shapes, decoding, prompts = self._shapes, [], []
-        for one in segments:
+    def _groups(
+        self, sequences: Sequence[SequenceSlice]
+    ) -> Iterator[tuple[StepShape, list[SequenceSlice]]]:
+        shapes = self._shapes
+        decoding, prompts = [], []
+        for one in sequences:
             if one.image_embeds is None and len(one) == 1:
                 decoding.append(one)
             elif not one.start and len(one) <= shapes.prompt_columns and one.num_logits <= 1:
@@ -157,28 +171,28 @@ class DeviceSlotDecoder:
             else:
                 yield shapes.chunk(len(one), one.start + len(one), one.num_logits), [one]
         if decoding:
-            lines = 1 + max(self._lines(decoding))
-            yield shapes.decode(lines, 1 + max([one.start for one in decoding])), decoding
+            batch_size = 1 + max(self._batch_indices(decoding))
+            yield shapes.decode(batch_size, 1 + max([one.start for one in decoding])), decoding
         prompts.sort(key=len)
-        for columns, alike in groupby(prompts, lambda one: shapes.prompts(1, len(one)).columns):
+        for length, alike in groupby(prompts, lambda one: shapes.prompts(1, len(one)).columns):
             waiting = list(alike)
             for first in range(0, len(waiting), shapes.prompt_lines):
                 group = waiting[first : first + shapes.prompt_lines]
-                yield shapes.prompts(len(group), columns), group
+                yield shapes.prompts(len(group), length), group
 
-    def _lines(self, segments: Sequence[Segment]) -> list[int]:
-        line_of = self._cache.line_of
-        return [line_of[one.slot] for one in segments]
+    def _batch_indices(self, sequences: Sequence[SequenceSlice]) -> list[int]:
+        batch_index_of = self._cache.batch_index_of
+        return [batch_index_of[one.slot] for one in sequences]
 
-    def _step(self, shape: StepShape, first_line: int = 0) -> Step:
+    def _step(self, shape: StepShape, first_index: int = 0) -> PaddedStep:
         if step := self._steps.get(shape):
             return step
-        step = Step(
+        step = PaddedStep(
             shape=shape,
-            forward=self._network.prepare(shape, self._cache, first_line),
+            forward=self._network.prepare(shape, self._cache, first_index),
             table=self._table,
             last_tokens=self._sampler.last_tokens,
-            spare_row=self._shapes.spare_row,
+            spare_position=self._shapes.spare_row,
             device=self._device,
         )
         if shape.kind is not Kind.CHUNK:

@@ -52,7 +52,8 @@ class Group:
             subprocess.Popen([*command, str(rank)], stdin=subprocess.DEVNULL)
             for rank in range(local)
         ]
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
         try:
             self._wait_for_all()
             self._link = Link(

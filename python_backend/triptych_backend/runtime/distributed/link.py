@@ -59,7 +59,8 @@ class Link:
 
     def receive(self, member: int) -> Any:
         data = self._bytes(member, _FIRST_BYTES)
-        if (rest := 8 + int.from_bytes(data[:8]) - _FIRST_BYTES) > 0:
+        rest = 8 + int.from_bytes(data[:8]) - _FIRST_BYTES
+        if rest > 0:
             data += self._bytes(member, rest)
         return _DataOnly(io.BytesIO(data[8:])).load()
 

@@ -43,7 +43,8 @@ class TorchNeighbours:
         return bool(flag)
 
     def total(self, x: Tensor) -> Tensor:
-        distributed.all_reduce(x := x.contiguous(), group=self._same_layers)
+        x = x.contiguous()
+        distributed.all_reduce(x, group=self._same_layers)
         return x
 
     def gather(self, x: Tensor) -> list[Tensor]:
@@ -52,7 +53,8 @@ class TorchNeighbours:
         return parts
 
     def receive(self, like: Tensor) -> Tensor:
-        distributed.recv(x := like.new_empty(like.shape), self._rank - self._width)
+        x = like.new_empty(like.shape)
+        distributed.recv(x, self._rank - self._width)
         return x
 
     def send(self, x: Tensor) -> None:

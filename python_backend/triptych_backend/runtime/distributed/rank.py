@@ -27,7 +27,7 @@ from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import Manifest, read_manifest
 from triptych_contract.notices import log_as_notices
 from triptych_contract.settings import Settings
-from triptych_models.splitting import Part, Split, SplitTable
+from triptych_models.splitting import Partition, Split, SplitTable
 
 
 def run_rank(repository: Path, name: str, leader: str, local_rank: int | None = None) -> NoReturn:
@@ -68,7 +68,8 @@ def run_rank(repository: Path, name: str, leader: str, local_rank: int | None = 
 
 
 def _remote_number(settings: Settings) -> int:
-    if (started := int(os.environ["WORLD_SIZE"])) != settings.parallel.remote_ranks:
+    started = int(os.environ["WORLD_SIZE"])
+    if started != settings.parallel.remote_ranks:
         raise TriptychError(
             f"torchrun started {started} ranks, and the server's remote_ranks is "
             f"{settings.parallel.remote_ranks}"
@@ -98,14 +99,20 @@ def _load(
 ) -> PagedRunner:
     gpu, here = rank, settings.parallel.ranks - settings.parallel.remote_ranks
     if rank >= here:
-        gpu, here = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        gpu = int(os.environ["LOCAL_RANK"])
+        here = int(os.environ["LOCAL_WORLD_SIZE"])
     if torch.cuda.is_available():
-        if here > (gpus := torch.cuda.device_count()):
+        gpus = torch.cuda.device_count()
+        if here > gpus:
             raise TriptychError(f"{here} ranks on one host need as many GPUs, and it has {gpus}")
         torch.cuda.set_device(gpu)
     across, down = settings.parallel.tensor_parallel, settings.parallel.pipeline_parallel
     neighbours = TorchNeighbours(rank, settings)
-    split = Split(Part(rank % across, across), Part(rank // across, down), neighbours)
+    split = Split(
+        width=Partition(index=rank % across, count=across),
+        depth=Partition(index=rank // across, count=down),
+        neighbours=neighbours,
+    )
     hardware = replace(
         settings.hardware,
         threads=settings.hardware.threads or max(1, usable_cores() // here),

@@ -1,7 +1,7 @@
 """The language model on ONNX Runtime, with its KV cache bound in place.
 
-Matrix products see the rows of all sequences packed together. Attention sees them on a grid, one
-line for each slot in a range, padded to the longest segment.
+Matrix products see the tokens of all sequences packed together. Attention sees them on a grid:
+a batch with an entry for each slot in a range, padded to the longest.
 """
 
 import time
@@ -20,34 +20,34 @@ from triptych_backend.runtime.onnx.graph import open_session
 from triptych_backend.runtime.onnx.kv_cache import KvCache
 from triptych_backend.runtime.protocol import Export, RunnerInfo
 from triptych_backend.runtime.sampling import SamplingBatch, StepOutput, draw_tokens
-from triptych_backend.runtime.slots import Segment
+from triptych_backend.runtime.slots import SequenceSlice
 from triptych_contract.layout import TOKEN_EMBEDDINGS_FILE
 
-# A further run reads all the weights again, which costs about as much as this many empty cells.
-_CELLS_PER_RUN = 192
+# A further run reads all the weights again, which costs about as much as this much padding.
+_RUN_COST_TOKENS = 192
 _DRAFT_TOKENS = 7
 
 
-def group_into_runs(segments: Sequence[Segment]) -> list[list[Segment]]:
+def group_into_runs(sequences: Sequence[SequenceSlice]) -> list[list[SequenceSlice]]:
     """Share a run where padding the grid costs less than another pass over the weights."""
-    runs: list[list[Segment]] = []
-    for segment in sorted(segments, key=lambda one: (-len(one), one.slot)):
-        alone = _CELLS_PER_RUN + len(segment)
-        growth = [_cells([*run, segment]) - _cells(run) for run in runs]
+    runs: list[list[SequenceSlice]] = []
+    for sequence in sorted(sequences, key=lambda one: (-len(one), one.slot)):
+        alone = _RUN_COST_TOKENS + len(sequence)
+        growth = [_num_padded([*run, sequence]) - _num_padded(run) for run in runs]
         if growth and min(growth) <= alone:
-            runs[growth.index(min(growth))].append(segment)
+            runs[growth.index(min(growth))].append(sequence)
         else:
-            runs.append([segment])
+            runs.append([sequence])
     return runs
 
 
-def _cells(run: Sequence[Segment]) -> int:
-    slots = [segment.slot for segment in run]
+def _num_padded(run: Sequence[SequenceSlice]) -> int:
+    slots = [sequence.slot for sequence in run]
     return (max(slots) - min(slots) + 1) * len(run[0])
 
 
 class Computed(NamedTuple):
-    """A segment's hidden states, [tokens, width], and the logits that it wants."""
+    """A sequence's hidden states, [tokens, width], and the logits that it wants."""
 
     hidden: Floats
     logits: Floats
@@ -73,14 +73,14 @@ class OnnxDecoder:
             default_draft_tokens=_DRAFT_TOKENS,
         )
         longest = min(export.context_tokens, self.info.num_blocks * BLOCK_SIZE)
-        # The attention kernel wants room for a whole padded line after a slot's last token.
+        # The attention kernel needs space for a whole padded chunk after a slot's last token.
         capacity = longest + min(longest, settings.batching.max_batch_tokens)
         self._cache = KvCache(
             spec, settings.batching.max_batch_sequences, capacity, self.info.max_cached_blocks
         )
         self.graph_seconds = 0.0
         self._binding = lru_cache(maxsize=64)(self._bind_cache)
-        self._computed: list[tuple[Segment, Computed]] = []
+        self._computed: list[tuple[SequenceSlice, Computed]] = []
 
     def copy(self, op: CopySlot) -> None:
         self._cache.copy(op)
@@ -94,9 +94,9 @@ class OnnxDecoder:
     def release(self, slot: int) -> None:
         self._cache.release(slot)
 
-    def forward(self, segments: Sequence[Segment]) -> None:
-        by_slot = self._compute(segments)
-        self._computed = [(segment, by_slot[segment.slot]) for segment in segments]
+    def forward(self, sequences: Sequence[SequenceSlice]) -> None:
+        by_slot = self._compute(sequences)
+        self._computed = [(sequence, by_slot[sequence.slot]) for sequence in sequences]
 
     def sample(self, batch: SamplingBatch) -> Callable[[], StepOutput]:
         computed, self._computed = self._computed, []
@@ -110,39 +110,41 @@ class OnnxDecoder:
         )
         return lambda: output
 
-    def _compute(self, segments: Sequence[Segment]) -> dict[int, Computed]:
+    def _compute(self, sequences: Sequence[SequenceSlice]) -> dict[int, Computed]:
         """By slot."""
-        decoding = all(len(segment) <= 1 + _DRAFT_TOKENS for segment in segments)
+        decoding = all(len(sequence) <= 1 + _DRAFT_TOKENS for sequence in sequences)
         by_slot: dict[int, Computed] = {}
-        for run in [list(segments)] if decoding else group_into_runs(segments):
+        for run in [list(sequences)] if decoding else group_into_runs(sequences):
             by_slot.update(zip([one.slot for one in run], self._run(run), strict=True))
         return by_slot
 
-    def _run(self, run: Sequence[Segment]) -> list[Computed]:
-        slots = np.array([segment.slot for segment in run])
-        starts = np.array([segment.start for segment in run])
-        counts = np.array([len(segment) for segment in run])
-        wanted = np.array([segment.num_logits for segment in run])
-        first_slot, lines = int(slots.min()), int(slots.max() - slots.min() + 1)
-        line = slots - first_slot
-        row_ends, logit_ends = counts.cumsum(), wanted.cumsum()
+    def _run(self, run: Sequence[SequenceSlice]) -> list[Computed]:
+        slots = np.array([sequence.slot for sequence in run])
+        starts = np.array([sequence.start for sequence in run])
+        counts = np.array([len(sequence) for sequence in run])
+        wanted = np.array([sequence.num_logits for sequence in run])
+        first_slot = int(slots.min())
+        batch_size = int(slots.max()) - first_slot + 1
+        batch_indices = slots - first_slot
+        token_ends = counts.cumsum()
+        logit_ends = wanted.cumsum()
 
-        rows = np.arange(row_ends[-1])
-        row_lines = line.repeat(counts)
-        row_columns = rows - (row_ends - counts).repeat(counts)
-        cell_rows = np.zeros((lines, counts.max()), np.int64)
-        cell_rows[row_lines, row_columns] = rows
-        # A line with no new rows is idle: the kernel leaves its slot alone.
-        new_rows, last_positions = np.zeros((2, lines), np.int32)
-        new_rows[line] = counts
-        last_positions[line] = starts + counts - 1
+        tokens = np.arange(token_ends[-1])
+        owners = batch_indices.repeat(counts)
+        offsets = tokens - (token_ends - counts).repeat(counts)
+        token_grid = np.zeros((batch_size, counts.max()), np.int64)
+        token_grid[owners, offsets] = tokens
+        # A slot with no new tokens is idle, and the kernel leaves it alone.
+        num_new, last_positions = np.zeros((2, batch_size), np.int32)
+        num_new[batch_indices] = counts
+        last_positions[batch_indices] = starts + counts - 1
         feeds: Tensors = {
-            "embeds": np.concatenate([self._embeds(segment) for segment in run]),
-            "positions": starts.repeat(counts) + row_columns,
-            "logit_rows": rows[row_columns >= (counts - wanted).repeat(counts)],
-            "cell_rows": cell_rows,
-            "row_cells": np.stack([row_lines, row_columns], axis=1),
-            "new_rows": new_rows,
+            "embeds": np.concatenate([self._embeds(sequence) for sequence in run]),
+            "positions": starts.repeat(counts) + offsets,
+            "logit_rows": tokens[offsets >= (counts - wanted).repeat(counts)],
+            "cell_rows": token_grid,
+            "row_cells": np.stack([owners, offsets], axis=1),
+            "new_rows": num_new,
             "last_positions": last_positions,
             "longest": np.array(last_positions.max() + 1, np.int32),
         }
@@ -150,39 +152,39 @@ class OnnxDecoder:
         hidden = np.empty_like(feeds["embeds"])
         logits = np.empty((logit_ends[-1], len(self._table)), np.float32)
 
-        binding = self._binding(first_slot, lines)
+        binding = self._binding(first_slot, batch_size)
         for name, array in feeds.items():
             binding.bind_input(name, *_in_place(array))
         binding.bind_output("hidden", *_in_place(hidden))
         binding.bind_output("logits", *_in_place(logits))
-        for segment in run:
-            self._cache.lengths[segment.slot] = segment.start + len(segment)
+        for sequence in run:
+            self._cache.lengths[sequence.slot] = sequence.start + len(sequence)
         began = time.perf_counter()
         self._session.run_with_iobinding(binding)
         self.graph_seconds += time.perf_counter() - began
         return [
             Computed(
-                hidden=hidden[row_end - len(segment) : row_end],
-                logits=logits[logit_end - segment.num_logits : logit_end],
+                hidden=hidden[token_end - len(sequence) : token_end],
+                logits=logits[logit_end - sequence.num_logits : logit_end],
             )
-            for segment, row_end, logit_end in zip(
-                run, row_ends.tolist(), logit_ends.tolist(), strict=True
+            for sequence, token_end, logit_end in zip(
+                run, token_ends.tolist(), logit_ends.tolist(), strict=True
             )
         ]
 
     def _completed(self, feeds: Tensors, first_slot: int) -> Tensors:
         return feeds
 
-    def _embeds(self, segment: Segment) -> Floats:
-        embeds: Floats = self._table.take(segment.token_ids, axis=0, mode="clip")
-        if segment.image_embeds is not None:
-            embeds[segment.token_ids == IMAGE] = segment.image_embeds
+    def _embeds(self, sequence: SequenceSlice) -> Floats:
+        embeds: Floats = self._table.take(sequence.token_ids, axis=0, mode="clip")
+        if sequence.image_embeds is not None:
+            embeds[sequence.token_ids == IMAGE] = sequence.image_embeds
         return embeds
 
-    def _bind_cache(self, first_slot: int, lines: int) -> Any:
+    def _bind_cache(self, first_slot: int, batch_size: int) -> Any:
         binding = self._session.io_binding()
         for index, tensor in enumerate(self._cache.tensors):
-            window = _in_place(tensor[first_slot : first_slot + lines])
+            window = _in_place(tensor[first_slot : first_slot + batch_size])
             binding.bind_input(f"cache.{index}", *window)
             for name in self._cache_outputs:
                 binding.bind_output(f"{name}.{index}", *window)

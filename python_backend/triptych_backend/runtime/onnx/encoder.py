@@ -18,7 +18,7 @@ class OnnxEncoder:
     A batch that has the machine to itself goes to a second session, which uses every core.
     """
 
-    cells_per_run = 10
+    run_cost_tokens = 10
 
     def __init__(self, path: Path, threads: int | None) -> None:
         cores = threads or usable_cores()
@@ -31,5 +31,6 @@ class OnnxEncoder:
     def __call__(
         self, batch: TokenBatch, outputs: Collection[str], alone: bool = True
     ) -> dict[str, Floats]:
-        names, session = list(outputs), self._every_core if alone else self._one_core
+        names = list(outputs)
+        session = self._every_core if alone else self._one_core
         return dict(zip(names, session.run(names, batch), strict=True))

@@ -18,7 +18,7 @@ _KEPT_BYTES = 9 * 2**20
 class KvCache:
     """`tensors` is [2 * layers, slots, heads, capacity, head size]: keys, then values, by layer.
 
-    Each slot has addresses for a whole context, and only the rows that were written take memory.
+    Each slot has addresses for a whole context, and only the tokens that were written take memory.
     So the scheduler's token budget, not the number of slots, bounds the resident size.
     """
 
@@ -30,8 +30,8 @@ class KvCache:
             self._memory.madvise(mmap.MADV_NOHUGEPAGE)
         self.tensors = np.frombuffer(self._memory, np.float32).reshape(shape)
         self.lengths = [0] * slots
-        self._spare_rows: dict[int, int] = {}  # By slot, in the order of their release.
-        self._most_spare_rows = slots * _KEPT_BYTES // self.tensors[:, 0, :, 0].nbytes
+        self._spare_tokens: dict[int, int] = {}  # By slot, in the order of their release.
+        self._most_spare_tokens = slots * _KEPT_BYTES // self.tensors[:, 0, :, 0].nbytes
         block = (*shape[:1], spec.num_kv_heads, BLOCK_SIZE, spec.head_size)
         self.blocks = np.empty((num_saved, *block), np.float32)
 
@@ -52,11 +52,11 @@ class KvCache:
         self.lengths[op.target] = op.end
 
     def release(self, slot: int) -> None:
-        spare = self._spare_rows
+        spare = self._spare_tokens
         spare[slot] = max(spare.pop(slot, 0), self.lengths[slot])
         self.lengths[slot] = 0
         for idle in [one for one in spare if not self.lengths[one]]:
-            if sum(spare.values()) <= self._most_spare_rows:
+            if sum(spare.values()) <= self._most_spare_tokens:
                 break
             self._give_back(idle)
             del spare[idle]

@@ -6,7 +6,7 @@ from triptych_backend.runtime.onnx.decoder import OnnxDecoder
 from triptych_backend.runtime.onnx.encoder import OnnxEncoder
 from triptych_backend.runtime.onnx.graph import OnnxGraph, OnnxGridGraph
 from triptych_backend.runtime.onnx.source import OnnxSourceDecoder
-from triptych_backend.runtime.protocol import Encoder, Export, Graph, GridGraph, ModelRunner
+from triptych_backend.runtime.protocol import EncoderRunner, Export, Graph, GridGraph, ModelRunner
 from triptych_backend.runtime.slots import SlotRunner
 from triptych_contract.runtimes import ONNX_RUNTIME
 
@@ -26,5 +26,5 @@ class OnnxRuntime:
     def load_grid_graph(self, export: Export, graph: str) -> GridGraph:
         return OnnxGridGraph(export.path(graph), export.settings.hardware.threads)
 
-    def load_encoder(self, export: Export) -> Encoder:
+    def load_encoder(self, export: Export) -> EncoderRunner:
         return OnnxEncoder(export.path("encoder"), export.settings.hardware.threads)

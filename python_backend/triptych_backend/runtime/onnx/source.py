@@ -9,7 +9,7 @@ from triptych_backend.runtime import grids
 from triptych_backend.runtime.cache_ops import CopySlot
 from triptych_backend.runtime.onnx.decoder import Computed, OnnxDecoder
 from triptych_backend.runtime.protocol import Export, GridGraph
-from triptych_backend.runtime.slots import Segment
+from triptych_backend.runtime.slots import SequenceSlice
 from triptych_contract.grid_shapes import into_grids
 
 
@@ -26,27 +26,29 @@ class OnnxSourceDecoder(OnnxDecoder):
         super().copy(op)
         self._source_lengths[op.target] = self._source_lengths[op.source]
 
-    def _compute(self, segments: Sequence[Segment]) -> dict[int, Computed]:
-        sources = [one for one in segments if not one.start]
+    def _compute(self, sequences: Sequence[SequenceSlice]) -> dict[int, Computed]:
+        sources = [one for one in sequences if not one.start]
         by_slot: dict[int, Computed] = {}
         for group in into_grids(list(map(len, sources))):
             by_slot |= self._read([sources[index] for index in group])
-        if rest := [one for one in segments if one.start]:
+        if rest := [one for one in sequences if one.start]:
             by_slot |= super()._compute(rest)
         return by_slot
 
-    def _read(self, sources: Sequence[Segment]) -> dict[int, Computed]:
+    def _read(self, sources: Sequence[SequenceSlice]) -> dict[int, Computed]:
         spec, lengths = self._spec, list(map(len, sources))
         embeds = np.zeros((len(sources), max(lengths), spec.width), np.float32)
-        for line, one in zip(embeds, sources, strict=True):
-            line[: len(one)] = self._embeds(one)
+        for padded, one in zip(embeds, sources, strict=True):
+            padded[: len(one)] = self._embeds(one)
         hidden, made = self._encoder({"embeds": embeds, **grids.source_inputs(lengths)})
         outputs = {}
         for index, (one, count) in enumerate(zip(sources, lengths, strict=True)):
-            rows = made[index, :count].reshape(count, -1, spec.num_kv_heads, spec.head_size)
+            keys_and_values = made[index, :count].reshape(
+                count, -1, spec.num_kv_heads, spec.head_size
+            )
             self._cache.lengths[one.slot] = self._source_lengths[one.slot] = count
             place = self._cache.tensors[:, one.slot, :, :count, : spec.head_size]
-            place[:] = rows.transpose(1, 2, 0, 3)
+            place[:] = keys_and_values.transpose(1, 2, 0, 3)
             outputs[one.slot] = Computed(hidden=hidden[index, :count], logits=hidden[:0])
         return outputs
 

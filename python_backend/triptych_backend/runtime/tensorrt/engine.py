@@ -34,7 +34,7 @@ class Port:
     shape: tuple[int, ...]
 
 
-class Engine(Protocol):
+class LoadedEngine(Protocol):
     ports: dict[str, Port]
 
     def bind(self, profile: int, tensors: Mapping[str, Tensor], keep: bool) -> Callable[[], None]:
@@ -59,7 +59,8 @@ def open_tensorrt(manifest: Manifest) -> Any:
         raise mismatch(f"with {package} {version}", f"it does not import ({error})") from error
     if trt.__version__ != version:
         raise mismatch(f"with {package} {version}", f"it is {trt.__version__}")
-    if not (gpu := gpu_name()):
+    gpu = gpu_name()
+    if not gpu:
         raise TriptychError(
             f"{manifest.name} runs on TensorRT, and torch sees no GPU here (Docker: --gpus all); "
             "for the CPU, export it with --runtime onnxruntime"

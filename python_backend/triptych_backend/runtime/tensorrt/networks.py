@@ -12,14 +12,14 @@ from triptych_backend.runtime.device.slot_cache import SlotCache
 from triptych_backend.runtime.device.slot_step import Forward, Grid
 from triptych_backend.runtime.device.source import decoder_inputs
 from triptych_backend.runtime.grids import MASKED
-from triptych_backend.runtime.tensorrt.engine import Engine
+from triptych_backend.runtime.tensorrt.engine import LoadedEngine
 from triptych_contract.grid_shapes import profile_for
 from triptych_contract.layout import MAX_BATCH_IMAGES
 from triptych_contract.step_shapes import Kind, StepShape, StepShapes
 
 
 class TensorRtLanguageNetwork:
-    """The engine reads the cache where it lies, and gives only the new rows' keys and values.
+    """The engine reads the cache where it lies, and gives only the new tokens' keys and values.
 
     One scatter then writes those in place, for all layers. TensorRT's own operator for that is
     missing from the older releases that this builder serves.
@@ -27,7 +27,7 @@ class TensorRtLanguageNetwork:
 
     weight_bytes = 0
 
-    def __init__(self, engine: Engine, shapes: StepShapes, device: Device) -> None:
+    def __init__(self, engine: LoadedEngine, shapes: StepShapes, device: Device) -> None:
         self._engine = engine
         self.embeds_dtype = engine.ports["embeds"].dtype
         self.cache_dtype = engine.ports["new_cache"].dtype
@@ -45,39 +45,40 @@ class TensorRtLanguageNetwork:
             shapes.prompt_lines, heads, 1, size, dtype=self.cache_dtype, device=device.where
         )
 
-    def prepare(self, shape: StepShape, cache: SlotCache, first_line: int) -> Forward:
+    def prepare(self, shape: StepShape, cache: SlotCache, first_index: int) -> Forward:
         tensors, source_lengths = cache.tensors, cache.source_lengths
         io = {
             name: self._buffers[name][: math.prod(size)].view(size)
             for name, size in self._buffer_shapes(shape).items()
         }
         for index, tensor in enumerate(tensors):
-            source = self._no_past if shape.kind is Kind.PROMPTS else tensor[first_line:]
+            source = self._no_past if shape.kind is Kind.PROMPTS else tensor[first_index:]
             io[f"cache.{index}"] = source[: shape.lines]
         run = self._engine.bind(int(shape.kind), io, keep=shape.kind is not Kind.CHUNK)
-        rows = torch.arange(shape.past, device=tensors.device)
+        past_positions = torch.arange(shape.past, device=tensors.device)
         causal = torch.full((shape.columns, shape.columns), MASKED, device=tensors.device).triu(1)
 
         def forward(grid: Grid) -> tuple[Tensor, Tensor]:
             io["embeds"].copy_(grid.embeds)
             placing = {"positions": grid.positions}
             if source_lengths is not None:
-                others = torch.cat([rows.expand(shape.lines, -1), grid.positions], dim=1)
-                lengths = source_lengths[first_line : first_line + shape.lines]
+                others = torch.cat([past_positions.expand(shape.lines, -1), grid.positions], dim=1)
+                lengths = source_lengths[first_index : first_index + shape.lines]
                 placing = decoder_inputs(grid.positions, others, lengths, shape.past)
             for name, values in placing.items():
                 io[name].copy_(values)
             io["logit_rows"].copy_(grid.logit_rows)
-            torch.mul(rows >= grid.positions[:, :1], MASKED, out=io["past_mask"])
+            torch.mul(past_positions >= grid.positions[:, :1], MASKED, out=io["past_mask"])
             io["new_mask"].copy_(causal)
             run()
-            tensors[:, grid.cache_lines, :, grid.cache_rows] = io["new_cache"]
+            tensors[:, grid.cache_indices, :, grid.cache_positions] = io["new_cache"]
             return io["hidden"], io["logits"]
 
         return forward
 
     def _buffer_shapes(self, shape: StepShape) -> dict[str, tuple[int, ...]]:
-        ports, grid = self._engine.ports, (shape.lines, shape.columns)
+        ports = self._engine.ports
+        grid = shape.lines, shape.columns
         others = shape.past + shape.columns
         shapes = {
             "distances": (*grid, others),
@@ -96,7 +97,7 @@ class TensorRtLanguageNetwork:
 
 
 class TensorRtImageNetwork:
-    def __init__(self, engine: Engine, names: tuple[str, str], device: Device) -> None:
+    def __init__(self, engine: LoadedEngine, names: tuple[str, str], device: Device) -> None:
         """`names` are those of the input and the output."""
         self._engine = engine
         self._buffers = {
@@ -106,7 +107,8 @@ class TensorRtImageNetwork:
 
     def prepare(self, images: int) -> Callable[[Tensor], Tensor]:
         io = {name: buffer[:images] for name, buffer in self._buffers.items()}
-        run, (source, result) = self._engine.bind(0, io, keep=True), io.values()
+        source, result = io.values()
+        run = self._engine.bind(0, io, keep=True)
 
         def forward(batch: Tensor) -> Tensor:
             source.copy_(batch)
@@ -117,13 +119,14 @@ class TensorRtImageNetwork:
 
 
 class TensorRtGridGraph(DeviceGridGraph):
-    def __init__(self, engine: Engine, outputs: Sequence[str], device: Device) -> None:
+    def __init__(self, engine: LoadedEngine, outputs: Sequence[str], device: Device) -> None:
         super().__init__(device)
         self._engine = engine
         self._outputs = outputs
 
     def queue(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        ports, (name, first) = self._engine.ports, next(iter(inputs.items()))
+        ports = self._engine.ports
+        name, first = next(iter(inputs.items()))
         grid = first.shape[: ports[name].shape.count(-1)]
         io = {name: one.to(ports[name].dtype) for name, one in inputs.items()}
         for name in self._outputs:

@@ -6,10 +6,10 @@ from pathlib import Path
 from triptych_backend.runtime.device.graph import DeviceGraph
 from triptych_backend.runtime.device.hardware import Device, on_the_device
 from triptych_backend.runtime.device.slot_decoder import DeviceSlotDecoder
-from triptych_backend.runtime.protocol import Encoder, Export, Graph, GridGraph, ModelRunner
+from triptych_backend.runtime.protocol import EncoderRunner, Export, Graph, GridGraph, ModelRunner
 from triptych_backend.runtime.slots import SlotRunner
 from triptych_backend.runtime.tensorrt.encoder import TensorRtEncoder
-from triptych_backend.runtime.tensorrt.engine import Engine, TensorRtEngine
+from triptych_backend.runtime.tensorrt.engine import LoadedEngine, TensorRtEngine
 from triptych_backend.runtime.tensorrt.networks import (
     TensorRtGridGraph,
     TensorRtImageNetwork,
@@ -24,7 +24,7 @@ from triptych_contract.runtimes import TENSORRT
 from triptych_contract.serving import built_settings
 from triptych_contract.step_shapes import EncoderShapes, StepShapes
 
-OpenEngine = Callable[[Path, Manifest, Device], Engine]
+OpenEngine = Callable[[Path, Manifest, Device], LoadedEngine]
 
 
 class TensorRtRuntime:
@@ -58,7 +58,7 @@ class TensorRtRuntime:
         with on_the_device(export) as device:
             return self._grid_graph(export, graph, device)
 
-    def load_encoder(self, export: Export) -> Encoder:
+    def load_encoder(self, export: Export) -> EncoderRunner:
         manifest = export.manifest
         assert isinstance(manifest, EncoderManifest)
         # A batch past the engine's own limits is run in parts.
@@ -67,7 +67,7 @@ class TensorRtRuntime:
             engine = self._engine(export, "encoder", device)
             return TensorRtEncoder(engine, manifest.encoder, built, device)
 
-    def _engine(self, export: Export, graph: str, device: Device) -> Engine:
+    def _engine(self, export: Export, graph: str, device: Device) -> LoadedEngine:
         return self._open_engine(export.path(graph, layout.ENGINE_SUFFIX), export.manifest, device)
 
     def _grid_graph(self, export: Export, graph: str, device: Device) -> TensorRtGridGraph:

@@ -16,14 +16,14 @@ _log = logging.getLogger(__name__)
 AllAgree = Callable[[bool], bool]
 
 
-class Steps(Protocol):
+class StepRunner(Protocol):
     description: str
     race: Race
 
     def run(self, batch: ForwardBatch) -> Activations: ...
 
 
-def choose_steps(model: PagedModel, export: Export, all_agree: AllAgree) -> Steps:
+def choose_steps(model: PagedModel, export: Export, all_agree: AllAgree) -> StepRunner:
     if not model.device.runs_kernels:
         return PlainSteps(model)
 

@@ -40,10 +40,11 @@ class TorchEncoder(DeviceEncoder):
             self._module.round_products(self._dtype, head is not None and head.dtype == "model")
         self._module.to(device.where)
 
-    def prepare(self, lines: int, columns: int, keep: bool) -> Prepared:
-        where, half = self._device.where, self._dtype != torch.float32
+    def prepare(self, batch_size: int, length: int, keep: bool) -> Prepared:
+        where = self._device.where
+        half = self._dtype != torch.float32
         buffers = {
-            name: torch.empty(lines, columns, dtype=torch.int64, device=where)
+            name: torch.empty(batch_size, length, dtype=torch.int64, device=where)
             for name in self._module.inputs
         }
 

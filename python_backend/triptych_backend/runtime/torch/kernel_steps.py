@@ -55,7 +55,10 @@ class _Bucket:
     """Its numbers are sections of one buffer, so that one copy to the device fills them all."""
 
     def __init__(self, size: int, body: nn.Module, model: PagedModel, shared: _Buffers) -> None:
-        self._size, self._body, self._model, self._shared = size, body, model, shared
+        self._size = size
+        self._body = body
+        self._model = model
+        self._shared = shared
         op = model.network.layers[0]
         self._tile_shapes = tile_shapes(size, shared.max_sequences, op.heads, op.kv_heads)
         self.num_logits = min(size, shared.max_logits)
@@ -96,7 +99,8 @@ class _Bucket:
             for index in range(len(self._tile_shapes))
         ]
         fill_tiles(batch, self._tile_shapes, tiles)
-        device, tables = self._model.device, batch.block_tables.ravel()
+        device = self._model.device
+        tables = batch.block_tables.ravel()
         device.upload(numbers, self._numbers)
         device.upload(tables, self._shared.block_tables[: len(tables)])
         self._model.place_images(batch, self._shared.image_rows)

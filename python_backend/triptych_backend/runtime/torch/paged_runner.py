@@ -75,7 +75,8 @@ class PagedRunner:
         """A part for each depth of a pipeline, so that all its ranks have one to work on."""
         logits, likeliest, finite, hidden = [], [], [], []
         for part in batch.split(self._depth):
-            computed, count = self._steps.run(part), int(part.num_logits.sum())
+            computed = self._steps.run(part)
+            count = int(part.num_logits.sum())
             # The next part overwrites the buffer of logits.
             logits.append(computed.logits[:count].clone())
             likeliest.append(computed.likeliest[:count])

@@ -7,7 +7,7 @@ import numpy as np
 from triptych_backend.runtime.device.graph import DeviceGraph
 from triptych_backend.runtime.device.hardware import on_the_device
 from triptych_backend.runtime.device.slot_decoder import DeviceSlotDecoder
-from triptych_backend.runtime.protocol import Encoder, Export, Graph, GridGraph, ModelRunner
+from triptych_backend.runtime.protocol import EncoderRunner, Export, Graph, GridGraph, ModelRunner
 from triptych_backend.runtime.slots import SlotRunner
 from triptych_backend.runtime.torch.encoder import TorchEncoder
 from triptych_backend.runtime.torch.graphs import TorchGridGraph, TorchImageNetwork
@@ -45,6 +45,6 @@ class TorchRuntime:
         with on_the_device(export) as device:
             return TorchGridGraph(export.path(graph, MODULE_SUFFIX), device)
 
-    def load_encoder(self, export: Export) -> Encoder:
+    def load_encoder(self, export: Export) -> EncoderRunner:
         with on_the_device(export) as device:
             return TorchEncoder(export, device)

@@ -45,15 +45,18 @@ class _OnSlots(nn.Module):
 
 class _SelfAttention(_OnSlots):
     def forward(self, qkv: Tensor, bias: Tensor) -> Tensor:
-        step, parts = self._current(), qkv.unflatten(-1, (3, -1))
+        step = self._current()
+        parts = qkv.unflatten(-1, (3, -1))
         keys_and_values = parts[:, :, 1:].unflatten(-1, (self._heads, -1))
-        step.cache[self._halves, step.grid.cache_lines, :, step.grid.cache_rows] = keys_and_values
+        step.cache[self._halves, step.grid.cache_indices, :, step.grid.cache_positions] = (
+            keys_and_values
+        )
         return self.attend(parts[:, :, 0], bias.to(qkv.dtype) + step.causal_mask)
 
 
 class _CrossAttention(_OnSlots):
     def forward(self, q: Tensor, mask: Tensor, source: None) -> Tensor:
-        finite_mask = mask.clamp(min=torch.finfo(q.dtype).min)  # An idle line has no source.
+        finite_mask = mask.clamp(min=torch.finfo(q.dtype).min)  # An idle slot has no source.
         return self.attend(q, finite_mask.to(q.dtype))
 
 
@@ -70,18 +73,21 @@ class TorchSlotNetwork:
             elif isinstance(leaf, ops.CrossAttention):
                 self._module.set_submodule(name, _CrossAttention(leaf, lambda: self._current))
 
-    def prepare(self, shape: StepShape, cache: SlotCache, first_line: int) -> Forward:
+    def prepare(self, shape: StepShape, cache: SlotCache, first_index: int) -> Forward:
         assert cache.source_lengths is not None
-        lines = slice(first_line, first_line + shape.lines)
-        past, source_lengths = cache.tensors[:, lines, :, : shape.past], cache.source_lengths[lines]
-        rows = torch.arange(shape.past, device=cache.tensors.device)
+        batch = slice(first_index, first_index + shape.lines)
+        past = cache.tensors[:, batch, :, : shape.past]
+        source_lengths = cache.source_lengths[batch]
+        past_positions = torch.arange(shape.past, device=cache.tensors.device)
 
         def forward(grid: Grid) -> tuple[Tensor, Tensor]:
-            # Every cell sees row 0, so no softmax is left with nothing but minus infinity.
-            unseen = rows > grid.positions[:, None, :, None]
+            # Every token sees position 0, so no softmax is left with nothing but minus infinity.
+            unseen = past_positions > grid.positions[:, None, :, None]
             mask = past.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
             self._current = _CurrentStep(grid, cache.tensors, past, mask)
-            placing = decoder_inputs(grid.positions, rows[None], source_lengths, shape.past)
+            placing = decoder_inputs(
+                grid.positions, past_positions[None], source_lengths, shape.past
+            )
             hidden, logits = self._module(
                 grid.embeds, logit_rows=grid.logit_rows, source=None, **placing
             )

@@ -46,7 +46,8 @@ class AddNorm(nn.Module):
         self._dtype = dtype
 
     def forward(self, x: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
-        norm, (num_tokens, width) = self.norm, x.shape
+        norm = self.norm
+        num_tokens, width = x.shape
         sums = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, change.dtype))
         out = x.new_empty(x.shape, dtype=self._dtype)
         padded_width = triton.next_power_of_2(width)

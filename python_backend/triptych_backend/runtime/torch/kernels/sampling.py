@@ -8,7 +8,8 @@ from triptych_backend.runtime.sampling import GROUP_TOKENS, RANDOM_BITS, ROUNDS,
 
 _GROUPS_PER_PASS = 32
 _STRIDE = tl.constexpr(STRIDE)
-_UNUSED_BITS, _LAST_BIT = tl.constexpr(64 - RANDOM_BITS), tl.constexpr(2.0**-RANDOM_BITS)
+_UNUSED_BITS = tl.constexpr(64 - RANDOM_BITS)
+_LAST_BIT = tl.constexpr(2.0**-RANDOM_BITS)
 _SHIFT_1, _FACTOR_1 = map(tl.constexpr, ROUNDS[0])
 _SHIFT_2, _FACTOR_2 = map(tl.constexpr, ROUNDS[1])
 
