@@ -57,7 +57,8 @@ def read_texts(path: Path | None) -> list[str]:
 
 
 def time_pooling(texts: Sequence[str], rounds: int) -> list[dict[str, Any]]:
-    texts, half = list(texts), len(texts) // 2
+    texts = list(texts)
+    half = len(texts) // 2
     pairs = list(zip(texts[half:], texts[:half], strict=False))
     return [*_time(_EMBEDDER, "embed", texts, rounds), *_time(_RERANKER, "score", pairs, rounds)]
 

@@ -123,11 +123,8 @@ class LanguagePart(OwnNetworks):
         say("Calibrating the language model")
         windows = token_windows(self._language, samples.calibration_text())
         # A decoder with a source has short windows, and takes as many as make up one long one.
-        taken = [
-            one
-            for one in windows[: 4 if self._spec.reads_source else 1]
-            if len(one) == len(windows[0])
-        ]
+        num_windows = 4 if self._spec.reads_source else 1
+        taken = [one for one in windows[:num_windows] if len(one) == len(windows[0])]
         sizes = self._sizes([as_sample(self._spec, one) for one in taken], None)
         if self._vision:
             # Image rows excite other channels than words do.
@@ -142,20 +139,31 @@ class LanguagePart(OwnNetworks):
         if image_rows is not None:
             embeds = torch.cat([image_rows, embeds], dim=1)
         first = torch.tensor([0])
-        if not (encoder := self._language.encoder):
-            return [calibrate(self._network, embeds, torch.arange(embeds.shape[1]), first)[0]]
-        own = len(texts[0].ids) - texts[0].num_source
-        read, written = embeds[:, :-own], embeds[:, -own:]
-        distances = [torch.arange(n) - torch.arange(n)[None, :, None] for n in (read.shape[1], own)]
+        encoder = self._language.encoder
+        if not encoder:
+            sizes, _ = calibrate(self._network, embeds, torch.arange(embeds.shape[1]), first)
+            return [sizes]
+        num_written = len(texts[0].ids) - texts[0].num_source
+        read = embeds[:, :-num_written]
+        written = embeds[:, -num_written:]
         no_mask = torch.zeros(1, 1, 1, 1)
-        encoder_sizes, (_, source) = calibrate(encoder, read, distances[0], no_mask)
-        inputs = written, first, distances[1], no_mask, no_mask, source
-        return [calibrate(self._network, *inputs)[0], encoder_sizes]
+        encoder_sizes, (_, source) = calibrate(encoder, read, _distances(read.shape[1]), no_mask)
+        inputs = written, first, _distances(num_written), no_mask, no_mask, source
+        decoder_sizes, _ = calibrate(self._network, *inputs)
+        return [decoder_sizes, encoder_sizes]
+
+
+def _distances(num_tokens: int) -> Tensor:
+    """From each token to each other, [1, tokens, tokens]."""
+    positions = torch.arange(num_tokens)
+    return positions - positions[None, :, None]
 
 
 def early_blocks(network: Network[Any], one_in: int = 6) -> tuple[str, ...]:
     """The first of them, whose errors all later blocks magnify."""
-    return (f"blocks.[0-{min(9, max(0, len(network.module.blocks) // one_in - 1))}]",)
+    count = max(1, len(network.module.blocks) // one_in)
+    last = min(count - 1, 9)  # A pattern's range holds one digit.
+    return (f"blocks.[0-{last}]",)
 
 
 def _is_large(network: Network[Any]) -> bool:

@@ -79,9 +79,13 @@ def candidates(runtime: str, precision: str) -> list[Target]:
     found: list[Target] = []
     for one in able[:2]:
         if not one.builds_engines:
-            return [*found, Target(one.name, Build(gpu if one.uses_gpu else None))]
+            return [
+                *found,
+                Target(runtime=one.name, build=Build(gpu=gpu if one.uses_gpu else None)),
+            ]
         try:
-            found.append(Target(one.name, Build(gpu, installed_tensorrt(gpu)), pages))
+            build = Build(gpu=gpu, tensorrt=installed_tensorrt(gpu))
+            found.append(Target(runtime=one.name, build=build, pages_if_possible=pages))
         except TriptychError as error:
             if runtime != "auto":
                 raise

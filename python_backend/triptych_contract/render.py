@@ -23,15 +23,15 @@ def belongs_to(model_folder: Path, name: str) -> bool:
 
 def render(manifest: Manifest) -> dict[str, str]:
     """Path in the repository -> text."""
-    name, files = manifest.name, {}
+    name = manifest.name
+    files = {}
     settings = settings_for(manifest)
     for stage in layout.stages(manifest).values():
         count = instances(settings, stage.role)
-        files[f"{name}{stage.role}/config.pbtxt"] = _stage_config(name, stage, count)
+        config = _stage_config(name, stage, count)
         if stage.role == layout.ENCODE:  # For clients to read.
-            files[f"{name}{stage.role}/config.pbtxt"] += _parameter(
-                "tasks", " ".join(every_task(manifest))
-            )
+            config += _parameter("tasks", " ".join(every_task(manifest)))
+        files[f"{name}{stage.role}/config.pbtxt"] = config
         files[f"{name}{stage.role}/1/model.py"] = (
             f"from triptych_backend.edge.models import {stage.entry}\n\n"
             f"TritonPythonModel = {stage.entry}\n"
@@ -47,7 +47,9 @@ def config_type(spec: TensorSpec) -> str:
     return "TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}"
 
 
-def _tensors(kind: str, specs: list[TensorSpec], optional: bool, batched: bool) -> list[str]:
+def _tensors(
+    kind: str, specs: list[TensorSpec], *, optional: bool = False, batched: bool = False
+) -> list[str]:
     rows = []
     for spec in specs:
         dims = list(spec.dims[1:] if batched else spec.dims)
@@ -66,10 +68,14 @@ def _stage_config(name: str, stage: Stage, count: int) -> str:
         f'name: "{name}{stage.role}"',
         'backend: "python"',
         f"max_batch_size: {layout.MAX_BATCH_IMAGES if stage.batched else 0}",
-        *["dynamic_batching { }"] * stage.batched,
-        *["model_transaction_policy { decoupled: true }"] * stage.decoupled,
-        *_tensors("input", stage.inputs, stage.optional_inputs, stage.batched),
-        *_tensors("output", stage.outputs, False, stage.batched),
+    ]
+    if stage.batched:
+        lines.append("dynamic_batching { }")
+    if stage.decoupled:
+        lines.append("model_transaction_policy { decoupled: true }")
+    lines += [
+        *_tensors("input", stage.inputs, optional=stage.optional_inputs, batched=stage.batched),
+        *_tensors("output", stage.outputs, batched=stage.batched),
         f"instance_group [{{ kind: KIND_CPU count: {count} }}]",
         _parameter("export", name),
     ]
@@ -86,8 +92,8 @@ def _ensemble_config(name: str, ensemble: Ensemble) -> str:
         f'name: "{name}{ensemble.role}"',
         'platform: "ensemble"',
         "max_batch_size: 0",
-        *_tensors("input", ensemble.inputs, True, False),
-        *_tensors("output", ensemble.outputs, False, False),
+        *_tensors("input", ensemble.inputs, optional=True),
+        *_tensors("output", ensemble.outputs),
         "ensemble_scheduling {",
     ]
     for step in ensemble.steps:

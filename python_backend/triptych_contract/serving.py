@@ -23,16 +23,15 @@ def built_settings(manifest: Manifest) -> Settings:
 
 def engine_limits(manifest: Manifest, settings: Settings) -> dict[str, int]:
     """Those of the settings that its engine's profiles are made from."""
-    keys = keys_that_fix(AtExport.ENGINE_CEILING)
     if (
         isinstance(manifest, MatchingManifest)
         or not layout.runtime_of(manifest, manifest.main_graph).builds_engines
     ):
         return {}
+    keys = keys_that_fix(AtExport.ENGINE_CEILING)
     if manifest.generates:
         keys.remove("max_encoder_tokens")
-    values = settings.by_key()
-    return {key: value for key in keys if (value := values[key]) is not None}
+    return {key: value for key, value in settings.by_key().items() if key in keys and value}
 
 
 def check_settings(manifest: Manifest, settings: Settings) -> None:

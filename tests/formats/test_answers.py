@@ -2,6 +2,7 @@
 
 `answers.json` has them. `v3/devices` has T5 and experts on `torch`, the settings that an export for
 an H100 stored, and a TensorRT export. `v4` has engines before a language model on `torch`.
+`v6` has one export of each kind, and an engine with limits of its own.
 An engine fits one TensorRT build, so only its graphs are kept, and the engines are built again.
 """
 
@@ -32,9 +33,10 @@ EXPORTS = {
     "v3/devices": {"t5": PICTURE, "experts": PAGE, "engines": PICTURE, "gpu": None},
     "v4/repository": {"mixed": PICTURE},
     "v5/repository": {"tuned": None},
+    "v6/repository": {"int8": None, "engine": None},
 }
 # These are below fp32, so a near tie between tokens may go another way on another processor.
-ROUNDED = ("old", "gpu")
+ROUNDED = ("old", "gpu", "int8")
 REQUESTS = {
     "greedy": {},
     "penalised": {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2},

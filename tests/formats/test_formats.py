@@ -22,6 +22,7 @@ from triptych import InvalidRequest, TriptychError
 from triptych.launcher.repositories import resolve
 from triptych_contract.identity import compute_export_id, export_id_of
 from triptych_contract.manifest import FORMAT_VERSION, SUFFIX, read_manifest
+from triptych_contract.quantization import QuantSpec
 from triptych_export.bridge.stored import open_bridge
 from triptych_export.export import ExportOptions, export
 from triptych_export.verify import verify
@@ -94,7 +95,15 @@ def test_every_stored_repository_has_all_that_serve_asks_for():
     repositories = sorted(
         {one.parent for one in Path(__file__).parent.glob("v*/*/*.manifest.json")}
     )
-    assert [len(resolve([str(one)])[one.resolve()]) for one in repositories] == [1, 2, 4, 4, 1, 1]
+    assert [len(resolve([str(one)])[one.resolve()]) for one in repositories] == [
+        1,
+        2,
+        4,
+        4,
+        1,
+        1,
+        4,
+    ]
 
 
 def test_every_stored_export_has_an_id_of_its_own_that_follows_its_weights(tmp_path):
@@ -102,7 +111,7 @@ def test_every_stored_export_has_an_id_of_its_own_that_follows_its_weights(tmp_p
         return export_id_of(path.parent, read_manifest(path.parent, path.name.removesuffix(SUFFIX)))
 
     ids = [id_at(path) for path in Path(__file__).parent.glob(f"v*/*/*{SUFFIX}")]
-    assert len(set(ids)) == len(ids) == 13
+    assert len(set(ids)) == len(ids) == 17
 
     copy = shutil.copytree(VERSIONS[0] / "repository", tmp_path / "copy")
     assert id_at(copy / f"old{SUFFIX}") == OLD_IDS["v1"]
@@ -115,6 +124,24 @@ def test_a_version_5_manifest_has_its_identity_and_sampling_defaults():
     manifest = read_manifest(VERSIONS[4] / "repository", "tuned")
     assert manifest.sampling_defaults == {"temperature": 0.7, "top_k": 20}
     assert manifest.export_id == compute_export_id(VERSIONS[4] / "repository", manifest)
+
+
+def test_a_version_6_manifest_has_its_kind_its_choices_and_its_build():
+    repository = VERSIONS[5] / "repository"
+    names = ("int8", "engine", "encoder", "matching")
+    int8, engine, *_ = manifests = [read_manifest(repository, name) for name in names]
+    assert [one.kind for one in manifests] == ["generator", "generator", "encoder", "matching"]
+    assert int8.settings == {"max_items": 3, "cuda_graphs": False}
+    assert int8.quantization == {"language_model": QuantSpec(bits=8, group_size=128)}
+    assert int8.export_id == compute_export_id(repository, int8)
+    assert engine.build.engine_limits == {"max_batch_sequences": 4, "max_batch_tokens": 1024}
+
+
+@pytest.mark.slow
+def test_a_version_6_encoder_and_matcher_verify():
+    for name in ("encoder", "matching"):
+        (manifest,) = verify(VERSIONS[5] / "repository", name)
+        assert {one.passed for one in manifest.fidelity} == {True}
 
 
 def test_a_bridge_exports(tmp_path):
