@@ -12,10 +12,11 @@ import tenacity
 from triptych import calls
 from triptych.calls import Picture, Pictures, Prompt, Texts
 from triptych.results import Classification, Encoding, Generation, ModelInfo, Outputs, Ranked
-from triptych.transport.connection import Unreachable
+from triptych.transport.connection import UnknownModel, Unreachable
 from triptych.transport.over_grpc import AsyncGrpc
 from triptych.wire import require_export
 from triptych_contract import layout
+from triptych_contract.errors import TriptychError
 from triptych_contract.identity import EXPORT_ID
 
 if TYPE_CHECKING:
@@ -138,6 +139,15 @@ class AsyncClient(calls.BaseClient):
     async def _retried(self, call: Callable[..., Awaitable[Result]], *arguments: Any) -> Result:
         return await tenacity.AsyncRetrying(**self._retry_policy)(call, *arguments)
 
+    async def _refuse_an_encoder(self, model: str) -> None:
+        """Triton has no model of an export's own name unless that export generates."""
+        try:
+            info = await self.model(model)
+        except TriptychError:
+            return
+        if "generate" not in info.tasks:
+            raise UnknownModel(calls.why_it_cannot_generate(info)) from None
+
     async def _pieces(
         self, model: str, prompt: Prompt, options: dict[str, Any]
     ) -> AsyncGenerator[Generation, None]:
@@ -148,7 +158,11 @@ class AsyncClient(calls.BaseClient):
             return responses, await anext(responses, None)
 
         # Only the start is tried again. Once a piece is out, another try would repeat it.
-        responses, outputs = await self._retried(begin)
+        try:
+            responses, outputs = await self._retried(begin)
+        except UnknownModel:
+            await self._refuse_an_encoder(model)
+            raise
         samples = calls.Samples(options)
         with samples.completed():
             async with aclosing(responses):

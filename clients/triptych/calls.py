@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import tenacity
 
-from triptych.results import Generation, Outputs, Ranked
+from triptych.results import Generation, ModelInfo, Outputs, Ranked
 from triptych.transport.connection import KEY_VARIABLE, Connection, Tls, Unreachable, checked_key
 from triptych.wire import as_list, make_request, to_bytes
 from triptych_contract import layout, tensors
@@ -23,6 +23,7 @@ from triptych_contract.errors import (
     quote,
 )
 from triptych_contract.identity import DESCRIBE
+from triptych_contract.language_families import those_that_generate
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -241,3 +242,10 @@ def is_ours(parameters: Mapping[str, str]) -> bool:
 
 def describe_request(model: str) -> Any:
     return make_request(model + layout.ENCODE, _ENCODE, {"task": DESCRIBE})
+
+
+def why_it_cannot_generate(model: ModelInfo) -> str:
+    return (
+        f"{model.name} cannot generate; it can {', '.join(model.tasks)}. "
+        f"Of the families of language models, {those_that_generate()}"
+    )

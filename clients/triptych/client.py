@@ -12,10 +12,11 @@ import tenacity
 from triptych import calls
 from triptych.calls import Picture, Pictures, Prompt, Texts
 from triptych.results import Classification, Encoding, Generation, ModelInfo, Outputs, Ranked
-from triptych.transport.connection import Unreachable
+from triptych.transport.connection import UnknownModel, Unreachable
 from triptych.transport.over_grpc import Grpc
 from triptych.wire import require_export
 from triptych_contract import layout
+from triptych_contract.errors import TriptychError
 from triptych_contract.identity import EXPORT_ID
 
 if TYPE_CHECKING:
@@ -146,6 +147,15 @@ class Client(calls.BaseClient):
     def _retried(self, call: Callable[..., Result], *arguments: Any) -> Result:
         return tenacity.Retrying(**self._retry_policy)(call, *arguments)
 
+    def _refuse_an_encoder(self, model: str) -> None:
+        """Triton has no model of an export's own name unless that export generates."""
+        try:
+            info = self.model(model)
+        except TriptychError:
+            return
+        if "generate" not in info.tasks:
+            raise UnknownModel(calls.why_it_cannot_generate(info)) from None
+
     def _pieces(
         self, model: str, prompt: Prompt, options: dict[str, Any]
     ) -> Generator[Generation, None, None]:
@@ -156,7 +166,11 @@ class Client(calls.BaseClient):
             return responses, next(responses, None)
 
         # Only the start is tried again. Once a piece is out, another try would repeat it.
-        responses, outputs = self._retried(begin)
+        try:
+            responses, outputs = self._retried(begin)
+        except UnknownModel:
+            self._refuse_an_encoder(model)
+            raise
         samples = calls.Samples(options)
         with samples.completed(), closing(responses):
             while outputs is not None:

@@ -9,6 +9,13 @@ import torch
 from tokenizers import Tokenizer
 
 from triptych_contract.errors import TriptychError, quote
+from triptych_contract.language_families import (
+    EVERY_RUNTIME,
+    Entry,
+    Task,
+    find_entry,
+    those_that_generate,
+)
 from triptych_contract.manifest import LanguageSpec
 from triptych_contract.runtimes import RuntimeSpec
 from triptych_export.checkpoint import Checkpoint
@@ -16,14 +23,7 @@ from triptych_export.poolers.classifier import HEAD_KEYS, head_task
 from triptych_export.poolers.sentence_folder import apply_lower_case
 from triptych_export.tokenizer import chat_format, open_tokenizer, stated_length
 from triptych_export.weights import Network, WeightFiles, check_weights
-from triptych_models.family import DecoderSizes, LanguageFamily
-from triptych_models.registry import (
-    EVERY_RUNTIME,
-    Entry,
-    Task,
-    find_language_model,
-    model_types_that_generate,
-)
+from triptych_models.family import DecoderSizes, LanguageFamily, load_family
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ class LanguageModel:
 def generates(checkpoint: Checkpoint) -> bool:
     """Those made to embed or classify, or with options that we lack, are served as encoders."""
     values = checkpoint.config()
-    entry = find_language_model(values.get("model_type"))
-    if not entry or Task.GENERATE not in entry.tasks or entry.family.not_implemented(values):
+    entry = find_entry(values.get("model_type"))
+    if not entry or Task.GENERATE not in entry.tasks or load_family(entry).not_implemented(values):
         return False
     if Task.CLASSIFY in entry.tasks:
         return True
@@ -80,12 +80,12 @@ def generates(checkpoint: Checkpoint) -> bool:
 
 def entry_for(checkpoint: Checkpoint, values: dict[str, Any]) -> Entry:
     """`values` is the config of the checkpoint's language model."""
-    entry = find_language_model(values.get("model_type"))
+    entry = find_entry(values.get("model_type"))
     if not entry:
         raise TriptychError(
             f"the language model of {checkpoint.source} has model_type "
             f"{quote(values.get('model_type'))}; "
-            f"these generate: {', '.join(model_types_that_generate())}"
+            f"{those_that_generate()}"
         )
     return entry
 
@@ -105,7 +105,7 @@ def open_alone(checkpoint: Checkpoint) -> LanguageModel:
 def open_within(checkpoint: Checkpoint, values: dict[str, Any], prefix: str) -> LanguageModel:
     """`values` is its config, and its weights' keys start with `prefix`. They are not checked."""
     entry = entry_for(checkpoint, values)
-    family = entry.family
+    family = load_family(entry)
     reason = family.not_implemented(values)
     if reason:
         raise TriptychError(reason)

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import cast
 
 from triptych_contract.errors import TriptychError
+from triptych_contract.language_families import those_that_generate
 from triptych_contract.manifest import EncoderManifest, Manifest, Origin
 from triptych_export.families.base import Source, SourceModel
 from triptych_export.families.generating import GeneratingModel
 from triptych_export.families.registry import ANY_ENCODER, family_of, open_as
-from triptych_models.registry import model_types_that_generate
 
 
 def open_any_source(name: str, trust_remote_code: bool = False) -> SourceModel:
@@ -21,10 +21,7 @@ def open_source(name: str) -> GeneratingModel:
     source = Source(name)
     family = family_of(source)
     if not family.generates:
-        raise TriptychError(
-            f"{name} is an encoder, not a language model; "
-            f"these generate: {', '.join(model_types_that_generate())}"
-        )
+        raise TriptychError(f"{name} is an encoder, not a language model; {those_that_generate()}")
     return cast(GeneratingModel, open_as(family, source))
 
 

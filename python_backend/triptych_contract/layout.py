@@ -12,6 +12,7 @@ from triptych_contract.manifest import (
 )
 from triptych_contract.runtimes import ONNX_RUNTIME, TORCH, RuntimeSpec, runtime_named
 from triptych_contract.tensors import TensorSpec
+from triptych_contract.vision_families import VISION_FAMILIES, vision_family_of
 
 # A model's name is the export's name and one of these.
 LANGUAGE_MODEL = ""
@@ -25,8 +26,6 @@ TEXT_PIPELINE = "_text_pipeline"
 IMAGE_PIPELINE = "_image_pipeline"
 
 MAX_BATCH_IMAGES = 8
-# Of a page's tiles or views. In an engine, each view's attention scores can take 800 MB.
-MAX_BATCH_VIEWS = 4
 # Bounds the hidden states that one ensemble request puts in shared memory.
 MAX_PIECE_ROWS = 1024
 ENGINE_SUFFIX = ".plan"
@@ -36,8 +35,9 @@ TOKENIZER_FILE = "tokenizer.json"
 # The chat template and its special tokens. Absent where the checkpoint has none.
 CHAT_FILE = "chat.json"
 TOKEN_EMBEDDINGS_FILE = "token_embeddings.npy"
-# A page's two sizes have graphs of their own, so that every shape but the batch's is fixed.
-PAGE_GRAPHS = {"view": ("view_tower", "view_flow"), "tile": ("tile_tower", "tile_flow")}
+_VISION_GRAPHS = {
+    graph: names for family in VISION_FAMILIES for graph, names in family.graphs.items()
+}
 GRAPH_HOMES = {
     "language_model": LANGUAGE_MODEL,
     "source_encoder": LANGUAGE_MODEL,
@@ -45,24 +45,14 @@ GRAPH_HOMES = {
     "image_branch": ENCODE,
     "text_branch": ENCODE,
     "matcher": ENCODE,
-    "vision_tower": VISION_ENCODER,
-    "qformer": VISION_ENCODER,
-    **{graph: VISION_ENCODER for chain in PAGE_GRAPHS.values() for graph in chain},
+    **dict.fromkeys(_VISION_GRAPHS, VISION_ENCODER),
     "projection": PROJECTION,
 }
 # The model that each of perf_analyzer's input files is for.
 PERF_WORKLOADS = {"generate": LANGUAGE_MODEL, "caption": LANGUAGE_MODEL, "embed": ENCODE}
 FEATURES = "features"
-# The RGB bytes of a page's tiles and then of its view: a quarter the size of pixel values.
-PAGE = TensorSpec("page", "UINT8", (-1, -1))
 # The names of each image graph's input and output.
-IMAGE_GRAPH_TENSORS = {
-    "vision_tower": ("pixel_values", "features"),
-    "qformer": ("features", "queries"),
-    **{tower: ("pixel_values", "features") for tower, _ in PAGE_GRAPHS.values()},
-    **{flow: ("features", "queries") for _, flow in PAGE_GRAPHS.values()},
-    "projection": ("queries", "image_rows"),
-}
+IMAGE_GRAPH_TENSORS = {**_VISION_GRAPHS, "projection": ("queries", "image_rows")}
 # The outputs of each graph that runs on a grid of lines and columns, with no cache.
 GRID_GRAPH_OUTPUTS = {
     "source_encoder": ("hidden", "source"),
@@ -82,16 +72,21 @@ def graphs_in(manifest: Manifest, role: str) -> list[str]:
     """Those of an image stage. Matching reads the tower's output, so its stage stops there."""
     if role == PROJECTION:
         return ["projection"]
-    if manifest.tiling:
-        return [graph for chain in PAGE_GRAPHS.values() for graph in chain]
-    return (
-        ["vision_tower"] if isinstance(manifest, MatchingManifest) else ["vision_tower", "qformer"]
-    )
+    if isinstance(manifest, MatchingManifest):
+        return ["vision_tower"]
+    assert manifest.vision
+    return list(vision_family_of(manifest.vision).graphs)
 
 
 def max_batch(manifest: Manifest) -> int:
     """Of the vision graphs."""
-    return MAX_BATCH_VIEWS if manifest.tiling else MAX_BATCH_IMAGES
+    assert manifest.vision
+    return vision_family_of(manifest.vision).max_batch
+
+
+def image_tokens_vary(manifest: Manifest) -> bool:
+    """Whether an image's count of tokens is known only once it is decoded."""
+    return manifest.vision is not None and vision_family_of(manifest.vision).tokens_vary
 
 
 def version_folder(repository: Path, name: str, role: str) -> Path:
@@ -117,7 +112,7 @@ def pooler_path(repository: Path, name: str) -> Path:
 
 def runtime_of(manifest: Manifest, graph: str) -> RuntimeSpec:
     runtime = manifest.runtime_spec
-    if graph == "projection" and (runtime.stores_modules or manifest.tiling):
+    if graph == "projection" and (runtime.stores_modules or image_tokens_vary(manifest)):
         # One matrix product is not worth the gigabyte that torch and CUDA take in its stage.
         return ONNX_RUNTIME
     if graph != "language_model" or not manifest.generates:
@@ -190,11 +185,11 @@ def stages(manifest: Manifest) -> dict[str, Stage]:
             Stage(POOLING, "Pooling", tensors.HIDDEN_STATE_OUTPUTS, [tensors.POOLED]),
         ]
     if vision := manifest.vision:
-        side, rows = vision.pixels.size, vision.rows_per_image
-        pixels = TensorSpec("pixels", "FP32", (-1, 3, side, side))
-        seen = TensorSpec("queries", "FP32", (-1, rows, vision.query_width))
-        if vision.tiling:
-            pixels, seen = PAGE, TensorSpec("queries", "FP32", (-1, -1, vision.query_width))
+        family = vision_family_of(vision)
+        side = vision.pixels.size
+        pixels = family.preprocessed or TensorSpec("pixels", "FP32", (-1, 3, side, side))
+        num_tokens = -1 if family.tokens_vary else vision.rows_per_image
+        seen = TensorSpec("queries", "FP32", (-1, num_tokens, vision.query_width))
         if isinstance(manifest, MatchingManifest):
             sizes = manifest.matching
             seen = TensorSpec(FEATURES, "FP32", (-1, sizes.feature_rows, sizes.feature_width))

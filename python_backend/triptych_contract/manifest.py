@@ -186,10 +186,6 @@ class GeneratorManifest(_Manifest):
     # The checkpoint's own temperature, top_p, top_k and repetition_penalty, where it states them.
     sampling_defaults: dict[str, float | int] = field(default_factory=dict)
 
-    @property
-    def tiling(self) -> Tiling | None:
-        return self.vision.tiling if self.vision else None
-
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderManifest(_Manifest):
@@ -199,7 +195,6 @@ class EncoderManifest(_Manifest):
     main_graph: ClassVar[str] = "encoder"
     generates: ClassVar[Literal[False]] = False
     vision: ClassVar[None] = None
-    tiling: ClassVar[None] = None
 
     language: TextSpec
     encoder: EncoderSpec
@@ -212,7 +207,6 @@ class MatchingManifest(_Manifest):
     kind: ClassVar[str] = "matching"
     main_graph: ClassVar[str] = "vision_tower"
     generates: ClassVar[Literal[False]] = False
-    tiling: ClassVar[None] = None
 
     language: TextSpec
     vision: VisionSpec

@@ -1,6 +1,7 @@
 """What an export can do."""
 
 from triptych_contract.manifest import EncoderManifest, Manifest, MatchingManifest
+from triptych_contract.vision_families import vision_family_of
 
 
 def tasks_of(manifest: Manifest) -> list[str]:
@@ -43,8 +44,7 @@ def ranks(manifest: Manifest) -> bool:
 
 
 def every_task(manifest: Manifest) -> list[str]:
-    return [
-        *["generate"] * manifest.generates,
-        *["ocr"] * bool(manifest.tiling),
-        *tasks_of(manifest),
-    ]
+    tasks = ["generate"] if manifest.generates else []
+    if manifest.vision:
+        tasks += vision_family_of(manifest.vision).tasks
+    return tasks + tasks_of(manifest)

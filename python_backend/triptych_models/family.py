@@ -1,11 +1,13 @@
 """What the model file of a family of language models tells the rest of Triptych."""
 
+import importlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from torch import nn
 
+from triptych_contract.language_families import Entry
 from triptych_models.weight_map import WeightMap
 
 
@@ -40,10 +42,8 @@ class SourceEncoder(Generic[Config]):
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageFamily(Generic[Config]):
-    """A model file builds one of these, as `FAMILY`. `triptych_models.registry` lists them."""
+    """A model file builds one of these, as `FAMILY`. The registry names the file."""
 
-    # The `model_type` in a checkpoint's config.json.
-    model_type: str
     config_class: type[Config]
     # Takes the values of config.json.
     read_config: Callable[[Mapping[str, Any]], Config]
@@ -62,3 +62,9 @@ class LanguageFamily(Generic[Config]):
     usual_bos_id: int | None = None
     usual_eos_id: int | None = None
     source_encoder: SourceEncoder[Config] | None = None
+
+
+def load_family(entry: Entry) -> LanguageFamily[Any]:
+    model_file = importlib.import_module(f"triptych_models.families.{entry.model_file}")
+    family: LanguageFamily[Any] = model_file.FAMILY
+    return family

@@ -16,7 +16,7 @@ from torch.nn import functional
 from triptych_contract.errors import TriptychError
 from triptych_models.layers import ops
 from triptych_models.layers.experts import Experts
-from triptych_models.registry import stored_network
+from triptych_models.networks import stored_network
 
 _SHARD_BYTES = 2**29
 _PRODUCTS = (nn.Linear, nn.Conv2d)

@@ -16,8 +16,8 @@ from support import deepseek, tiny
 from support.deepseek import PAGES
 from support.stepping import loader
 from triptych import TriptychError
+from triptych_backend.inputs.families.deepseek_ocr2 import from_page, grid_for, to_page
 from triptych_backend.inputs.images import normalised
-from triptych_backend.inputs.pages import from_page, grid_for, to_page
 from triptych_contract.manifest import GeneratorManifest, Origin
 from triptych_contract.pixels import Preprocessing, Tiling
 from triptych_export import weights

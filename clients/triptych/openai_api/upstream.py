@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request
 
 from triptych.async_client import AsyncClient
+from triptych.calls import why_it_cannot_generate
 from triptych.openai_api.schemas import Body
 from triptych.results import ModelInfo
 from triptych.transport.connection import UnknownModel
@@ -35,6 +36,8 @@ class Upstream:
         if unsupported := body.unsupported():
             raise InvalidRequest(f"{', '.join(unsupported)} is not supported")
         found = await self.model(body.model)
+        if task == "generate" and task not in found.tasks:
+            raise InvalidRequest(why_it_cannot_generate(found))
         if task and task not in found.tasks:
             raise InvalidRequest(f"{found.name} cannot {task}; it can {', '.join(found.tasks)}")
         return found

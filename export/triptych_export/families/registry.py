@@ -1,7 +1,7 @@
 """The kinds of SOURCE that can be exported.
 
 The families of language models are one entry here, and have their own list in
-`triptych_models.registry`.
+`triptych_contract.language_families`.
 """
 
 from triptych_export.families import generating

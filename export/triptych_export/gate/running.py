@@ -8,14 +8,14 @@ import numpy as np
 from PIL.Image import Image
 
 from triptych_backend.arrays import Floats
+from triptych_backend.inputs.families.base import ChainedGraphs
+from triptych_backend.inputs.families.registry import image_processor
 from triptych_backend.inputs.images import to_pixel_values
-from triptych_backend.inputs.pages import to_page
 from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.matching import MatchingNetworks
 from triptych_backend.runtime.protocol import EncoderRunner, Export, Graph
 from triptych_backend.runtime.tensorrt.runtime import TensorRtRuntime
-from triptych_backend.stages.page_encoder import PageEncoder
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest, VisionSpec
 from triptych_contract.serving import settings_for
@@ -38,18 +38,15 @@ def image_graphs(repository: Path, manifest: Manifest) -> list[Graph]:
 
 def image_rows(repository: Path, manifest: Manifest, images: Sequence[Image]) -> list[Floats]:
     """Each picture as the language model receives it."""
-    vision = manifest.vision
-    assert vision
-    if not (tiling := vision.tiling):
-        batches = through(image_graphs(repository, manifest), images, vision)
-        return [rows for batch in batches for rows in batch]
+    assert manifest.vision
+    processor = image_processor(manifest.vision)
     load = loader(repository, manifest)
-    encoder, project = PageEncoder(load.chain, vision), load.stage_graphs(layout.PROJECTION)
-    return [
-        project(queries[None])[0]
-        for group in track(in_groups(images), "Running the exported vision encoder")
-        for queries in encoder([to_page(one, vision.pixels, tiling) for one in group])
-    ]
+    encode = processor.load_encoder(load)
+    project = ChainedGraphs(load, layout.PROJECTION)
+    image_embeds = []
+    for group in track(in_groups(images), "Running the exported vision encoder"):
+        image_embeds += project(encode([processor.preprocess(image) for image in group]))
+    return image_embeds
 
 
 def in_groups(images: Sequence[Image]) -> list[list[Image]]:

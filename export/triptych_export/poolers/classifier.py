@@ -7,11 +7,11 @@ from typing import Any
 
 from triptych_backend.arrays import Floats
 from triptych_contract.errors import TriptychError
+from triptych_contract.language_families import Task, find_entry
 from triptych_contract.pooler import Dense, Head
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.poolers.sentence_folder import activation_named
 from triptych_export.weights import WeightFiles
-from triptych_models.registry import Task, find_language_model
 
 HEAD_KEYS = r"(score|classifier)\.(weight|bias)"
 _ANY_HEAD = r"(score|classifier|classification_head)\."
@@ -74,7 +74,7 @@ def read_linear_head(checkpoint: Checkpoint) -> tuple[Head, dict[str, Floats]]:
     """From a GPT-2 classifier, or a folder that holds a config and nothing but such a head."""
     config, files = checkpoint.json("config.json"), WeightFiles.in_folder(checkpoint.with_weights())
     keys = {found[2]: key for key in files.entries if (found := re.fullmatch(HEAD_KEYS, key))}
-    entry = find_language_model(config.get("model_type"))
+    entry = find_entry(config.get("model_type"))
     in_own_network = entry is not None and Task.CLASSIFY in entry.tasks
     alone = in_own_network or len(keys) == len(files.entries)
     if "weight" not in keys or len(files.entries[keys["weight"]].shape) != 2 or not alone:

@@ -30,8 +30,9 @@ class Caller:
         self._holder = Holder()
         # Each model that can be called: the outputs to ask for, and whether it is decoupled.
         self._models = {layout.LANGUAGE_MODEL: (tensors.HIDDEN_STATE_OUTPUTS, True)}
-        if manifest.tiling:
-            self._models[layout.PREPROCESS] = [layout.PAGE], False
+        if layout.image_tokens_vary(manifest):
+            preprocess = layout.stages(manifest)[layout.PREPROCESS]
+            self._models[layout.PREPROCESS] = preprocess.outputs, False
         for ensemble in layout.ensembles(manifest):
             decoupled = any(step.role == layout.LANGUAGE_MODEL for step in ensemble.steps)
             self._models[ensemble.role] = ensemble.outputs, decoupled

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from triptych_backend.arrays import strings
 from triptych_backend.context import Context
+from triptych_backend.inputs.families.registry import prompt_layout
 from triptych_backend.inputs.prompts import IMAGE_INPUTS, TEXT_INPUTS
 from triptych_backend.inputs.request import Inputs
 from triptych_contract import layout
@@ -30,7 +31,7 @@ class Chat:
         manifest = context.manifest
         self._name = manifest.name
         self._tokenizer = tokenizer
-        self._reads_pages = bool(manifest.tiling)
+        self._layout = prompt_layout(manifest, tokenizer)
         path = layout.tokenizer_path(context.repository, manifest).with_name(layout.CHAT_FILE)
         self._stored = json.loads(path.read_bytes()) if path.exists() else None
         self._template: Any = None
@@ -48,7 +49,7 @@ class Chat:
         documents = self._documents(inputs)
         has_image = any(name in inputs for name in IMAGE_INPUTS)
         (text,) = inputs.texts("messages", "max_items")
-        messages = read_messages(text, has_image, "<image>\n" if self._reads_pages else "")
+        messages = read_messages(text, has_image, self._layout.image_mark)
         used = ("messages", *_TEMPLATE_INPUTS)
         tensors = {name: one for name, one in inputs.tensors.items() if name not in used}
         if self._stored:
@@ -56,7 +57,7 @@ class Chat:
             # The template writes the special tokens itself.
             (encoding,) = self._tokenizer.encode_batch_fast([rendered], add_special_tokens=False)
             tensors["input_ids"] = np.array(encoding.ids, np.int32)
-        elif self._reads_pages or not wants_answer:
+        elif not (wants_answer and self._layout.chats_in_questions):
             joined = "\n".join(one["content"] for one in messages)
             if joined or not has_image:
                 tensors["text_input"] = strings([joined])

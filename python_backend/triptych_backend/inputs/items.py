@@ -110,10 +110,10 @@ def _shares(lengths: list[int], room: int) -> list[int]:
 
 
 def pieces(
-    items: Sequence[Item], of_pages: bool = False
+    items: Sequence[Item], max_images: int = layout.MAX_BATCH_IMAGES
 ) -> Iterator[tuple[int | None, Sequence[Item]]]:
     """Runs of items, each with its first item's number (None when the request has only one)."""
-    most = (1 if of_pages else layout.MAX_BATCH_IMAGES) if items[0].picture else _MAX_PIECE_ITEMS
+    most = max_images if items[0].picture else _MAX_PIECE_ITEMS
     start = num_rows = num_bytes = 0
     for index, item in enumerate(items):
         size = len(item.picture.file or b"") if item.picture else 0

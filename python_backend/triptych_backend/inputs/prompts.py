@@ -4,8 +4,6 @@ Both public models build their items here, so they follow the same rules.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import dropwhile
 
 import numpy as np
 import numpy.typing as npt
@@ -15,14 +13,14 @@ from triptych_backend.arrays import Floats, Ints, Tensors, strings
 from triptych_backend.context import Context
 from triptych_backend.engine.job import image_digest
 from triptych_backend.engine.prompt import ImageSpan, Prompt
+from triptych_backend.inputs.families.registry import image_processor, prompt_layout
 from triptych_backend.inputs.images import check_size
-from triptych_backend.inputs.items import NO_SPAN, Item, Picture
-from triptych_backend.inputs.page_prompts import image_place, with_page
+from triptych_backend.inputs.items import Item, Picture
 from triptych_backend.inputs.pairs import PairFormat
 from triptych_backend.inputs.request import Inputs, item_name
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.runtime.protocol import RunnerInfo
-from triptych_contract.errors import InvalidRequest, about_item, quote
+from triptych_contract.errors import InvalidRequest, about_item
 from triptych_contract.settings import LEAST_CACHE_TOKENS
 
 TEXT_INPUTS = ("text_input", "input_ids")
@@ -47,8 +45,7 @@ class Prompts:
         """`runner` is the language model's, in the stage that has it."""
         self._manifest = context.manifest
         self._tokenizer = tokenizer
-        vision = context.manifest.vision
-        self._placeholder_id = vision.placeholder_id if vision else None
+        self.layout = prompt_layout(context.manifest, tokenizer)
         self._max_text_bytes = context.settings.limits.max_text_bytes
         # The tokens that the tokenizer puts before and after a text.
         probe = tokenizer.encode("a")
@@ -74,8 +71,7 @@ class Prompts:
         if not (vision := self._manifest.vision):
             inputs.refuse(IMAGE_INPUTS, f"{self._manifest.name} reads text only")
             return []
-        if vision.tiling:
-            inputs.refuse(["pixel_values"], "a page has tiles too; send image or image_embeds")
+        image_processor(vision).check_request(inputs)
         given, side = inputs.one_of(*IMAGE_INPUTS), vision.pixels.size
         if given == "pixel_values":
             return [Picture(vision.rows_per_image, pixels=inputs.floats(given, (3, side, side)))]
@@ -169,13 +165,10 @@ class Prompts:
         """An item as the engine takes it, with its image's rows by their digest."""
         images, image_embeds, text_start = [], {}, 0
         if rows is not None:
-            if self._manifest.tiling:
-                assert self._placeholder_id is not None
-                start = image_place(ids, len(rows), self._placeholder_id)
-            else:
-                ids = [*[self._placeholder_id or 0] * len(rows), *ids]
-                start, text_start = 0, len(rows)
-            images.append(ImageSpan(start, len(rows), image_digest(rows)))
+            placed = self.layout.place_image(ids, len(rows))
+            ids = placed.ids
+            text_start = placed.text_start
+            images.append(ImageSpan(placed.image_start, len(rows), image_digest(rows)))
             image_embeds[images[0].digest] = rows
         start_id = self._manifest.language.decoder_start_id if self._manifest.generates else None
         source_length = 0 if start_id is None else len(ids)
@@ -237,8 +230,8 @@ class Prompts:
         if inputs.flag("require_special_tokens") and not inputs.text_name:
             self._refuse_foreign(name, given)
         ids = self.checked_ids(name, given)
-        if picture and not self._manifest.tiling:  # They may come from transformers' processor.
-            ids = list(dropwhile(lambda token: token == self._placeholder_id, ids))
+        if picture:
+            ids = self.layout.from_processor(ids)
         before, after = self._frame
         first = len(before) if ids[: len(before)] == before else 0
         last = len(ids) - (len(after) if ids[first:][-len(after) :] == after else 0)
@@ -265,36 +258,7 @@ class Prompts:
         has_text = any(item.texts) if self._manifest.generates else item.ids
         if not (picture or has_text):
             raise InvalidRequest(f"{item.name} is empty")
-        if self._manifest.tiling:
-            bos_id, placeholder_id = self._manifest.language.bos_id, self._placeholder_id
-            assert bos_id is not None
-            assert placeholder_id is not None
-            item = with_page(item, picture, bos_id, placeholder_id)
-            length = len(item.ids) - (picture.num_rows if picture else 0)
-            return item if keep is None else item.cut(length - keep, side)
-        if picture and self._placeholder_id in item.ids:
-            token = self._tokenizer.id_to_token(self._placeholder_id) or self._placeholder_id
-            raise InvalidRequest(
-                f"{item.name} holds {quote(token)}, the image's placeholder; leave it out, since "
-                "the image always goes first"
-            )
-        if keep is not None:
-            item = item.cut(len(item.ids) - keep, side)
-        return self._after(picture, item) if picture else item
-
-    def _after(self, picture: Picture, item: Item) -> Item:
-        """BLIP-2 is trained on image rows, then BOS, then text."""
-        bos_id = self._manifest.language.bos_id if self._manifest.generates else None
-        first, *others = item.texts
-        if bos_id is None:
-            return replace(item, picture=picture)
-        if item.ids[:1] == [bos_id]:
-            return replace(item, picture=picture, texts=(first[first.start == 0 :], *others))
-        texts = tuple(range(text.start + 1, text.stop + 1) for text in item.texts)
-        spans = None if item.spans is None else [NO_SPAN, *item.spans]
-        return replace(
-            item, ids=[bos_id, *item.ids], texts=texts, spans=spans, segments=None, picture=picture
-        )
+        return self.layout.arrange(item, picture, keep, side)
 
 
 def _id_lists(inputs: Inputs) -> list[Ints]:

@@ -12,8 +12,8 @@ from triptych_backend.arrays import Floats, Tensors, strings
 from triptych_backend.context import Context, Reply
 from triptych_backend.inputs.encode_options import read_task
 from triptych_backend.inputs.encode_request import EncodeReader, encode_outputs
+from triptych_backend.inputs.families.registry import image_processor
 from triptych_backend.inputs.items import Item, Picture, pieces
-from triptych_backend.inputs.pages import from_page
 from triptych_backend.inputs.prompts import preprocess_inputs
 from triptych_backend.inputs.request import Inputs, byte_size
 from triptych_backend.stages.cancellation import CancellationPoller, ticket_for
@@ -34,7 +34,9 @@ class EncodeStage:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._tiling = context.manifest.tiling
+        vision = context.manifest.vision
+        self._images = image_processor(vision) if vision else None
+        self._max_images = self._images.max_images if self._images else 0
         self._reader = EncodeReader(context)
         self._workers = {kind: Workers(count) for kind, count in _WORKERS.items()}
         # The workers are blocked in their calls, so they cannot ask for themselves.
@@ -62,7 +64,7 @@ class EncodeStage:
         if (task := read_task(inputs, self._context.manifest)) == "image_embeds":
             return self._image_rows(inputs, reply)
         request, rows = self._reader.read(inputs, task, reply), []
-        if self._tiling and "image" in inputs:
+        if "image" in inputs and layout.image_tokens_vary(self._context.manifest):
             request = self._reader.read(inputs, task, reply, list(self._measured(inputs, reply)))
         finish = request.options.finish
         with ticket_for(reply, self._poller, self._context) as ticket:
@@ -72,7 +74,7 @@ class EncodeStage:
                     "encode_normalize": np.array([finish.activate]),
                 }
                 parts = []
-                for first, piece in pieces(side.items, bool(self._tiling)):
+                for first, piece in pieces(side.items, self._max_images):
                     stop_if_cancelled(reply)
                     pooled = self._pool(piece, first, options | ticket)
                     parts.append(pooled.reshape(-1, request.options.width))
@@ -80,16 +82,14 @@ class EncodeStage:
         return request.answer(rows)
 
     def _measured(self, inputs: Inputs, reply: Reply) -> Iterator[Picture]:
-        """Decoding a page twice costs little beside reading it, and nothing large is kept."""
-        vision, pictures = self._context.manifest.vision, self._reader.prompts.pictures(inputs)
-        assert vision
-        assert self._tiling
+        """Decoding an image twice costs little beside reading it, and nothing large is kept."""
+        assert self._images
+        pictures = self._reader.prompts.pictures(inputs)
         for index, picture in enumerate(pictures):
             stop_if_cancelled(reply)
             request = preprocess_inputs([picture], index if len(pictures) > 1 else None)
-            (page,) = self._context.call(layout.PREPROCESS, request)[layout.PAGE.name]
-            tiles, _ = from_page(page, vision.pixels, self._tiling)
-            yield Picture(picture.num_rows + len(tiles) * self._tiling.rows_per_tile, picture.file)
+            (batch,) = self._context.call(layout.PREPROCESS, request).values()
+            yield Picture(self._images.num_tokens(batch[0]), picture.file)
 
     def _pool(self, piece: Sequence[Item], first: int | None, options: Tensors) -> Floats:
         request: Tensors = {
@@ -114,7 +114,7 @@ class EncodeStage:
         items = [Item("image", [], picture=picture) for picture in pictures]
         width, parts = self._context.manifest.language.width, []
         self._reader.check_output_size(sum(item.num_rows for item in items), width)
-        for first, piece in pieces(items, bool(self._tiling)):
+        for first, piece in pieces(items, self._max_images):
             stop_if_cancelled(reply)
             request = preprocess_inputs([item.picture for item in piece if item.picture], first)
             parts += list(

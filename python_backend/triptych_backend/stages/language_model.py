@@ -171,7 +171,9 @@ class LanguageModelStage:
         images = None
         if _IMAGE_ROWS in inputs:
             images = inputs.floats(_IMAGE_ROWS, (len(lengths), -1, width))
-        rows = lengths + (0 if images is None or self._context.manifest.tiling else images.shape[1])
+        rows = lengths
+        if images is not None and not self._prompts.layout.ids_hold_image:
+            rows = lengths + images.shape[1]
         if rows.min() < 1 or rows.max() > self._prompts.max_rows:
             raise InvalidRequest(f"each item needs from 1 token to {self._prompts.limit_text}")
         if rows.sum() > max(layout.MAX_PIECE_ROWS, self._prompts.max_rows):

@@ -7,9 +7,10 @@ import numpy as np
 
 from triptych_backend.arrays import Tensors
 from triptych_backend.context import Context
+from triptych_backend.inputs.families.base import ChainedGraphs, ImageGraphs
+from triptych_backend.inputs.families.registry import image_processor
 from triptych_backend.runtime.loading import Loader
-from triptych_backend.stages.image_cache import ImageCache, OnItems
-from triptych_backend.stages.page_encoder import PageEncoder
+from triptych_backend.stages.image_cache import ImageCache
 from triptych_contract import layout
 from triptych_contract.errors import NotFinite, RequestError
 from triptych_contract.tensors import CACHE_SALT
@@ -21,15 +22,14 @@ class GraphStage:
     def __init__(self, context: Context, role: str) -> None:
         stage = layout.stages(context.manifest)[role]
         (self._input,), (self._output,) = stage.inputs, stage.outputs
-        self._pages: PageEncoder | None = None
-        self._forward = self._load(context, role)
+        self._forward = _load(context, role)
+        self._forward.warm_up()  # Before Triton says ready.
         self._cache = None
         if role == layout.VISION_ENCODER and (size := context.settings.caches.image_cache_bytes):
             self._cache = ImageCache(self._forward, size)
 
     def metrics(self) -> dict[str, int]:
-        batches = {"page_batches_total": self._pages.num_batches} if self._pages else {}
-        return batches | (self._cache.metrics() if self._cache else {})
+        return self._forward.metrics() | (self._cache.metrics() if self._cache else {})
 
     def run(self, requests: Sequence[Tensors]) -> list[Tensors | RequestError]:
         batches = [request[self._input.name] for request in requests]
@@ -47,15 +47,10 @@ class GraphStage:
             for part in (np.stack([*islice(rows, len(batch))]) for batch in batches)
         ]
 
-    def _load(self, context: Context, role: str) -> OnItems:
-        manifest, loader = context.manifest, Loader(context.export)
-        assert manifest.vision
-        if self._input == layout.PAGE:
-            # Not warmed: a device has run them in capturing, and a page takes the CPU seconds.
-            self._pages = PageEncoder(loader.chain, manifest.vision)
-            return self._pages
-        graph = loader.stage_graphs(role)
-        graph(np.zeros([abs(size) for size in self._input.dims], np.float32))  # Warm before ready.
-        if manifest.tiling:  # Pages differ in their rows.
-            return lambda items: [graph(item[None])[0] for item in items]
-        return lambda items: list(graph(np.stack(items)))
+
+def _load(context: Context, role: str) -> ImageGraphs:
+    loader = Loader(context.export)
+    if role == layout.PROJECTION:
+        return ChainedGraphs(loader, role)
+    assert context.manifest.vision
+    return image_processor(context.manifest.vision).load_encoder(loader)

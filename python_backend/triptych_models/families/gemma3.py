@@ -185,7 +185,6 @@ def weight_map(config: Gemma3Config, keys: Collection[str]) -> WeightMap:
 
 
 FAMILY = LanguageFamily(
-    model_type="gemma3_text",
     config_class=Gemma3Config,
     read_config=read,
     not_implemented=not_implemented,

@@ -134,7 +134,6 @@ def weight_map(config: Gpt2Config, keys: Collection[str]) -> WeightMap:
 
 
 FAMILY = LanguageFamily(
-    model_type="gpt2",
     config_class=Gpt2Config,
     read_config=Gpt2Config.read,
     not_implemented=not_implemented,

@@ -319,7 +319,6 @@ def block_weights(config: LlamaConfig, base: str) -> dict[str, Stored]:
 
 
 FAMILY = LanguageFamily(
-    model_type="llama",
     config_class=LlamaConfig,
     read_config=read,
     not_implemented=not_implemented,

@@ -33,7 +33,6 @@ def read(values: Mapping[str, Any]) -> llama.LlamaConfig:
 
 
 FAMILY = LanguageFamily(
-    model_type="mistral",
     config_class=llama.LlamaConfig,
     read_config=read,
     not_implemented=not_implemented,

@@ -81,7 +81,6 @@ def weight_map(config: Gpt2Config, keys: Collection[str]) -> WeightMap:
 
 
 FAMILY = LanguageFamily(
-    model_type="opt",
     config_class=Gpt2Config,
     read_config=read,
     not_implemented=not_implemented,

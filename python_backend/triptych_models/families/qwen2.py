@@ -14,7 +14,6 @@ def read(values: Mapping[str, Any]) -> llama.LlamaConfig:
 
 
 FAMILY = LanguageFamily(
-    model_type="qwen2",
     config_class=llama.LlamaConfig,
     read_config=read,
     not_implemented=llama.not_implemented,

@@ -45,7 +45,6 @@ def read(values: Mapping[str, Any]) -> llama.LlamaConfig:
 
 
 FAMILY = LanguageFamily(
-    model_type="qwen3",
     config_class=llama.LlamaConfig,
     read_config=read,
     not_implemented=not_implemented,

@@ -245,7 +245,6 @@ def _mlp(config: T5Config, ours: str, theirs: str) -> dict[str, str]:
 
 
 FAMILY = LanguageFamily(
-    model_type="t5",
     config_class=T5Config,
     read_config=T5Config.read,
     not_implemented=not_implemented,

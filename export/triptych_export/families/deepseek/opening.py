@@ -9,10 +9,10 @@ import torch
 from PIL.Image import Resampling
 from tokenizers import Tokenizer, processors
 
-from triptych_contract import layout
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import VisionSpec
 from triptych_contract.pixels import Tiling
+from triptych_contract.vision_families import PAGE_GRAPHS
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.families.deepseek import layouts
 from triptych_export.language_models import LanguageModel, language_spec, valid_ids
@@ -82,7 +82,7 @@ def _page_reader(
     }
     networks: dict[str, Network[Any]] = {}
     with torch.device("meta"):
-        for kind, (first, second) in layout.PAGE_GRAPHS.items():
+        for kind, (first, second) in PAGE_GRAPHS.items():
             sizes = flow.FlowConfig(
                 **dataclasses.asdict(encoder), num_queries=towers[kind].num_rows
             )

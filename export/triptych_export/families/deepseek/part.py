@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from triptych_backend.inputs.images import to_pixel_values
-from triptych_contract import layout
 from triptych_contract.manifest import Manifest
 from triptych_contract.quantization import QuantSpec
+from triptych_contract.vision_families import PAGE_GRAPHS
 from triptych_export.families.deepseek.opening import PageReader
 from triptych_export.graph_specs import image_graph
 from triptych_export.lowering.description import GraphSpec, Precision
@@ -28,7 +28,7 @@ class PagePart(OwnNetworks):
     def candidates(self, precision: str) -> Iterator[Candidate]:
         projection = Precision.of_floats("fp32")
         for tower, flow in self._pairs(precision):
-            for_each_size = (tower, flow) * len(layout.PAGE_GRAPHS)
+            for_each_size = (tower, flow) * len(PAGE_GRAPHS)
             yield *for_each_size, projection
 
     def calibration_rows(self) -> Tensor:
@@ -43,7 +43,7 @@ class PagePart(OwnNetworks):
             yield Precision.int8_weights(), Precision.int8_weights()
             yield Precision.of_floats("fp16"), Precision.int8_weights()
         else:
-            towers, flows = map(self._int8_ladder, layout.PAGE_GRAPHS["view"], self._calibration[0])
+            towers, flows = map(self._int8_ladder, PAGE_GRAPHS["view"], self._calibration[0])
             yield from zip(towers, flows, strict=True)
 
     def _int8_ladder(self, graph: str, sizes: ChannelSizes) -> list[Precision]:
@@ -60,7 +60,7 @@ class PagePart(OwnNetworks):
         say("Calibrating the vision encoder")
         pixels = to_pixel_values(pages.calibration_page(), self._reader.spec.pixels)
         x, found = torch.from_numpy(pixels)[None], []
-        for graph in layout.PAGE_GRAPHS["view"]:
+        for graph in PAGE_GRAPHS["view"]:
             sizes, x = calibrate(self._reader.networks[graph], x)
             found.append(sizes)
         return found, x
@@ -70,7 +70,7 @@ def _graphs(reader: PageReader) -> list[GraphSpec]:
     networks = reader.networks
     width = reader.spec.query_width
     graphs = []
-    for tower, flow in layout.PAGE_GRAPHS.values():
+    for tower, flow in PAGE_GRAPHS.values():
         config = networks[tower].module.config
         pixels = (3, config.input_size, config.input_size)
         features = (config.num_rows, width)
