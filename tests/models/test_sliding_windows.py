@@ -22,8 +22,9 @@ from support.pretend_gpu import pretend_gpu
 from support.serving import served, together
 from support.stepping import Bench
 from triptych import TriptychError
-from triptych_export import sources
+from triptych_export import language_models, sources
 from triptych_export.export import ExportOptions, export
+from triptych_export.families.any_encoder.model import EncoderModel
 from triptych_export.verify import verify
 from triptych_models.families import gemma3, mistral
 
@@ -154,7 +155,7 @@ def test_an_export_from_when_it_was_served_as_an_encoder_still_verifies(
     checkpoint, tmp_path, family
 ):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "generates", lambda _: False)
+        patch.setattr(language_models, "generates", lambda _: False)
         export(str(checkpoint(family)), tmp_path, ExportOptions(precision="fp32"))
     (manifest,) = verify(tmp_path)
     assert not manifest.generates
@@ -211,4 +212,4 @@ def test_an_option_that_is_not_implemented_is_named(family, values, cause):
 def test_a_gemma_that_reads_both_ways_is_served_as_an_encoder(checkpoint, tmp_path):
     config = {"use_bidirectional_attention": True}
     folder = tiny.variant(checkpoint("gemma3_text"), tmp_path / "both-ways", config)
-    assert isinstance(sources.open_any_source(str(folder)), sources.EncoderSource)
+    assert isinstance(sources.open_any_source(str(folder)), EncoderModel)

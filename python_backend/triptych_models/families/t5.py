@@ -84,8 +84,12 @@ class T5Config:
         return nn.RMSNorm(self.d_model, self.layer_norm_epsilon)
 
     def bias(self, both_ways: bool) -> ops.RelativeBias:
-        sizes = self.relative_attention_num_buckets, self.relative_attention_max_distance
-        return ops.RelativeBias(self.num_heads, *sizes, both_ways)
+        return ops.RelativeBias(
+            heads=self.num_heads,
+            buckets=self.relative_attention_num_buckets,
+            reach=self.relative_attention_max_distance,
+            both_ways=both_ways,
+        )
 
 
 def _linear(ins: int, outs: int) -> nn.Linear:
@@ -137,8 +141,9 @@ class T5Encoder(nn.Module):
         self.join = ops.Join(axis=2)
 
     def forward(self, embeds: Tensor, distances: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """embeds [lines, columns, width] -> hidden states like them, and the decoder's `source`."""
-        x, bias = embeds, self.relative(distances) + mask
+        """embeds [batch, tokens, width] -> hidden states like them, and the decoder's `source`."""
+        bias = self.relative(distances) + mask
+        x = embeds
         for block in self.blocks:
             x = block(x, bias)
         hidden = self.norm(x)
@@ -150,11 +155,11 @@ class DecoderBlock(nn.Module):
         super().__init__()
         self.attention_norm = config.norm()
         self.qkv = _linear(config.d_model, 3 * config.inner)
-        self.attention = ops.CausalAttention(index, config.num_heads, config.d_kv, 1.0)
+        self.attention = ops.CausalAttention(index, config.num_heads, config.d_kv, scale=1.0)
         self.attention_out = _linear(config.inner, config.d_model)
         self.cross_norm = config.norm()
         self.cross_query = _linear(config.d_model, config.inner)
-        self.cross = ops.CrossAttention(index, config.num_heads, config.d_kv, 1.0)
+        self.cross = ops.CrossAttention(index, config.num_heads, config.d_kv, scale=1.0)
         self.cross_out = _linear(config.inner, config.d_model)
         self.mlp = Mlp(config)
 
@@ -187,8 +192,9 @@ class T5Decoder(nn.Module):
         source_mask: Tensor,
         source: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        """The masks part a sequence's cached rows into the decoder's own and the source's."""
-        x, bias = embeds, self.relative(distances) + own_mask
+        """The masks part a sequence's cached tokens into the decoder's own and the source's."""
+        bias = self.relative(distances) + own_mask
+        x = embeds
         for block in self.blocks:
             x = block(x, bias, source_mask, source)
         outputs: tuple[Tensor, Tensor] = self.head(x, logit_rows)

@@ -34,11 +34,9 @@ class Group:
     """The first ranks are this process's children. The last `remote_ranks` join by torchrun."""
 
     def __init__(self, export: Export) -> None:
-        repository, manifest, settings = export.repository, export.manifest, export.settings
-        self._ranks, local = (
-            range(settings.parallel.ranks),
-            settings.parallel.ranks - settings.parallel.remote_ranks,
-        )
+        manifest, settings = export.manifest, export.settings
+        self._ranks = range(settings.parallel.ranks)
+        num_local = settings.parallel.ranks - settings.parallel.remote_ranks
         host, port = "127.0.0.1", 0
         if settings.parallel.remote_ranks:
             host, port = os.environ.get(HOST_VARIABLE, host), settings.parallel.rank_port
@@ -46,11 +44,11 @@ class Group:
         self._store.set("settings", json.dumps(settings.by_key()))
         self._store.set("export", fingerprint(manifest))
         # Inside Triton, `sys.executable` may be the backend's stub.
-        command = [f"{sys.prefix}/bin/python3", "-P", "-m", f"{__package__}.rank", str(repository)]
-        command += [manifest.name, f"{host}:{self._store.port}"]
+        command = [f"{sys.prefix}/bin/python3", "-P", "-m", f"{__package__}.rank"]
+        command += [str(export.repository), manifest.name, f"{host}:{self._store.port}"]
         self._children = [
             subprocess.Popen([*command, str(rank)], stdin=subprocess.DEVNULL)
-            for rank in range(local)
+            for rank in range(num_local)
         ]
         self._lock = threading.Lock()
         self._closed = threading.Event()

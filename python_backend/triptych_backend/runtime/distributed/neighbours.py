@@ -14,7 +14,9 @@ class TorchNeighbours:
     """Ranks that share layers have neighbouring numbers, and so are on one host if they can be."""
 
     def __init__(self, rank: int, settings: Settings) -> None:
-        self._rank, self._settings, self._width = rank, settings, settings.parallel.tensor_parallel
+        self._rank = rank
+        self._settings = settings
+        self._width = settings.parallel.tensor_parallel
 
     def connect(self, store: distributed.Store, address: str) -> None:
         settings, width = self._settings, self._width

@@ -109,7 +109,8 @@ def _results(model: PagedModel, width: int) -> Iterator[tuple[str, Tensor, Tenso
         ours = kernel_attention(batch, op, cache, device).attend(op, qkv.clone(), rotation, norm)
         yield "attention", ours, PlainAttention(batch, cache, device).attend(op, rotated)
 
-    x, change = noise(3, width, dtype=types.stream), noise(3, width)
+    x = noise(3, width, dtype=types.stream)
+    change = noise(3, width)
     for module in first_of.values():
         if isinstance(module, ops.Norm):
             yield "the norm", AddNorm(module, types.products)(x, change)[1], module(x + change)
