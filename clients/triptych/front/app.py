@@ -66,14 +66,13 @@ class Front:
         del received
         self._hold(ticket, len(body.json) + len(body.binary))
 
-        hang_up = self._config.hang_ups / ticket
-        watching = asyncio.create_task(_report_hang_up(receive, hang_up))
+        watching = asyncio.create_task(_report_hang_up(receive, self._config.hang_ups, ticket))
         upstream = self._metrics if for_metrics else self._models
         try:
             await _relay(upstream, method, path, _headers_for(headers, body), body, send)
         finally:
             if not watching.cancel():
-                hang_up.unlink(missing_ok=True)
+                (self._config.hang_ups / ticket).unlink(missing_ok=True)
 
     async def _read_body(
         self, headers: Mapping[str, str], receive: Receive, ticket: str
@@ -107,11 +106,11 @@ class Front:
             )
 
 
-async def _report_hang_up(receive: Receive, file: Path) -> None:
+async def _report_hang_up(receive: Receive, folder: Path, ticket: str) -> None:
     """The stage that has the request then ends it, and Triton answers as it does any other."""
     while (await receive())["type"] != "http.disconnect":
         pass
-    file.touch()
+    (folder / ticket).touch()
 
 
 def _headers_for(given: Mapping[str, str], body: CheckedBody) -> dict[str, str]:
