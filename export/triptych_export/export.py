@@ -164,7 +164,10 @@ class _Exporter:
         )
         if manifest.generates and not self._options.settings.get("context_tokens"):
             model = model.within(targets.usual_context(manifest))
-            manifest = replace(manifest, language=model.language_spec())
+            context = model.language_spec().context_tokens
+            manifest = replace(
+                manifest, language=replace(manifest.language, context_tokens=context)
+            )
         manifest = targets.with_settings(manifest, self._options.settings)
         settings = settings_for(manifest)
         check_ranks(manifest, settings)

@@ -9,6 +9,7 @@ from triptych_contract.manifest import (
     GeneratorManifest,
     Manifest,
     MatchingManifest,
+    VisionSpec,
 )
 from triptych_contract.runtimes import ONNX_RUNTIME, TORCH, RuntimeSpec, runtime_named
 from triptych_contract.tensors import TensorSpec
@@ -27,7 +28,7 @@ IMAGE_PIPELINE = "_image_pipeline"
 
 MAX_BATCH_IMAGES = 8
 # Bounds the hidden states that one ensemble request puts in shared memory.
-MAX_PIECE_ROWS = 1024
+MAX_PIECE_TOKENS = 1024
 ENGINE_SUFFIX = ".plan"
 MODULE_SUFFIX = ".json"
 CHECKPOINT_SUFFIX = ".checkpoint"
@@ -53,7 +54,7 @@ PERF_WORKLOADS = {"generate": LANGUAGE_MODEL, "caption": LANGUAGE_MODEL, "embed"
 FEATURES = "features"
 # The names of each image graph's input and output.
 IMAGE_GRAPH_TENSORS = {**_VISION_GRAPHS, "projection": ("queries", "image_rows")}
-# The outputs of each graph that runs on a grid of lines and columns, with no cache.
+# The outputs of each graph that runs on a padded batch, with no cache.
 GRID_GRAPH_OUTPUTS = {
     "source_encoder": ("hidden", "source"),
     "image_branch": ("vectors",),
@@ -124,7 +125,7 @@ def runtime_of(manifest: Manifest, graph: str) -> RuntimeSpec:
     return runtime
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stage:
     """A Python-backend model. `entry` is its class in `triptych_backend.edge.models`.
 
@@ -141,7 +142,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Step:
+class EnsembleStep:
     """A stage in an ensemble, with the tensors that it uses there. They keep their names."""
 
     role: str
@@ -152,7 +153,7 @@ class Step:
 @dataclass(frozen=True)
 class Ensemble:
     role: str
-    steps: list[Step]
+    steps: list[EnsembleStep]
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -165,54 +166,85 @@ class Ensemble:
 
 
 def stages(manifest: Manifest) -> dict[str, Stage]:
-    # A hop costs about as much as a small encoder does, so one process does all of its work.
-    entry = _ENCODE_ENTRIES[type(manifest)]
     image_inputs = tensors.image_tensor_inputs(manifest)
-    found = [
-        Stage(ENCODE, entry, tensors.ENCODE_INPUTS + image_inputs, tensors.ENCODE_OUTPUTS, True)
-    ]
+    # A hop costs about as much as a small encoder does, so one process does all of its work.
+    encode = Stage(
+        role=ENCODE,
+        entry=_ENCODE_ENTRIES[type(manifest)],
+        inputs=tensors.ENCODE_INPUTS + image_inputs,
+        outputs=tensors.ENCODE_OUTPUTS,
+        optional_inputs=True,
+    )
+    found = [encode]
     if manifest.generates:
-        inputs = [
+        found += _language_stages(image_inputs)
+    if manifest.vision:
+        found += _image_stages(manifest, manifest.vision)
+    return {stage.role: stage for stage in found}
+
+
+def _language_stages(image_inputs: list[TensorSpec]) -> list[Stage]:
+    language_model = Stage(
+        role=LANGUAGE_MODEL,
+        entry="LanguageModel",
+        inputs=[
             *tensors.GENERATE_INPUTS,
             *image_inputs,
             *tensors.HIDDEN_STATE_INPUTS,
             tensors.IMAGE_ROWS,
             tensors.CANCEL_TICKET,
-        ]
-        outputs = tensors.GENERATE_OUTPUTS + tensors.HIDDEN_STATE_OUTPUTS
-        found += [
-            Stage(LANGUAGE_MODEL, "LanguageModel", inputs, outputs, True, decoupled=True),
-            Stage(POOLING, "Pooling", tensors.HIDDEN_STATE_OUTPUTS, [tensors.POOLED]),
-        ]
-    if vision := manifest.vision:
-        family = vision_family_of(vision)
-        side = vision.pixels.size
-        pixels = family.preprocessed or TensorSpec("pixels", "FP32", (-1, 3, side, side))
+        ],
+        outputs=tensors.GENERATE_OUTPUTS + tensors.HIDDEN_STATE_OUTPUTS,
+        optional_inputs=True,
+        decoupled=True,
+    )
+    pooling = Stage(
+        role=POOLING, entry="Pooling", inputs=tensors.HIDDEN_STATE_OUTPUTS, outputs=[tensors.POOLED]
+    )
+    return [language_model, pooling]
+
+
+def _image_stages(manifest: Manifest, vision: VisionSpec) -> list[Stage]:
+    family = vision_family_of(vision)
+    side = vision.pixels.size
+    pixels = family.preprocessed or TensorSpec("pixels", "FP32", (-1, 3, side, side))
+    found = []
+    if isinstance(manifest, MatchingManifest):
+        sizes = manifest.matching
+        encoded = TensorSpec(FEATURES, "FP32", (-1, sizes.feature_rows, sizes.feature_width))
+    else:
         num_tokens = -1 if family.tokens_vary else vision.rows_per_image
-        seen = TensorSpec("queries", "FP32", (-1, num_tokens, vision.query_width))
-        if isinstance(manifest, MatchingManifest):
-            sizes = manifest.matching
-            seen = TensorSpec(FEATURES, "FP32", (-1, sizes.feature_rows, sizes.feature_width))
-        else:
-            found.append(
-                Stage(PROJECTION, "Projection", [seen], [tensors.IMAGE_ROWS], batched=True)
-            )
-        found += [
-            Stage(PREPROCESS, "Preprocess", tensors.PREPROCESS_INPUTS, [pixels], True),
-            Stage(VISION_ENCODER, "VisionEncoder", [pixels], [seen], batched=True),
-        ]
-    return {stage.role: stage for stage in found}
+        encoded = TensorSpec("queries", "FP32", (-1, num_tokens, vision.query_width))
+        projection = Stage(
+            role=PROJECTION,
+            entry="Projection",
+            inputs=[encoded],
+            outputs=[tensors.IMAGE_ROWS],
+            batched=True,
+        )
+        found.append(projection)
+    preprocess = Stage(
+        role=PREPROCESS,
+        entry="Preprocess",
+        inputs=tensors.PREPROCESS_INPUTS,
+        outputs=[pixels],
+        optional_inputs=True,
+    )
+    vision_encoder = Stage(
+        role=VISION_ENCODER, entry="VisionEncoder", inputs=[pixels], outputs=[encoded], batched=True
+    )
+    return [*found, preprocess, vision_encoder]
 
 
 def ensembles(manifest: Manifest) -> list[Ensemble]:
     """The whole chain, and its two halves, so that a request pays for no hop that it can skip."""
     if isinstance(manifest, EncoderManifest):
         return []
-    whole = {role: Step(role, s.inputs, s.outputs) for role, s in stages(manifest).items()}
+    whole = {role: EnsembleStep(role, s.inputs, s.outputs) for role, s in stages(manifest).items()}
     if isinstance(manifest, MatchingManifest):
         return [Ensemble(IMAGE_PIPELINE, [whole[PREPROCESS], whole[VISION_ENCODER]])]
     reading = [*tensors.HIDDEN_STATE_INPUTS, tensors.IMAGE_ROWS]
-    text = [Step(LANGUAGE_MODEL, reading, tensors.HIDDEN_STATE_OUTPUTS), whole[POOLING]]
+    text = [EnsembleStep(LANGUAGE_MODEL, reading, tensors.HIDDEN_STATE_OUTPUTS), whole[POOLING]]
     if not manifest.vision:
         return [Ensemble(TEXT_PIPELINE, text)]
     image = [whole[PREPROCESS], whole[VISION_ENCODER], whole[PROJECTION]]

@@ -1,7 +1,8 @@
 """The few shapes that a language model's step takes on a GPU, and the engine profiles for them.
 
-A step is a grid: a line for each sequence, a column for each new row. TensorRT engines are built
-for these limits, so raising one changes the repository's format.
+A step is a padded batch of sequences. TensorRT engines are built for these limits, so raising one
+changes the repository's format. In a stored graph, the dimension `lines` is the batch size and
+`columns` is the sequence length.
 """
 
 import math
@@ -12,31 +13,32 @@ from enum import IntEnum
 from triptych_contract.manifest import LanguageSpec, TextSpec
 from triptych_contract.settings import Settings
 
-_MAX_PROMPT_LINES = 16
-_PROMPT_COLUMNS = (16, 128)
-_CHUNK_COLUMNS_STEP = 32
+_MAX_PROMPTS = 16
+_LEAST_PROMPT_LEN = 16
+_MAX_PROMPT_LEN = 128
+_CHUNK_LEN_STEP = 32
 _LEAST_PAST = 128
-# TensorRT wants addresses at multiples of 256 bytes, and a cache line's values take 2 or more.
-_LINE_ALIGNMENT = 128
+# TensorRT wants addresses at multiples of 256 bytes, and each of a slot's values takes 2 or more.
+_SLOT_ALIGNMENT = 128
 
 
-class Kind(IntEnum):
+class StepKind(IntEnum):
     """Also the number of the engine's profile."""
 
-    DECODE = 0  # One new row for each of the first lines of the cache.
+    DECODE = 0  # One new token for each of the first slots of the cache.
     PROMPTS = 1  # The short beginnings of several sequences, which have nothing cached.
-    CHUNK = 2  # Any rows of one sequence.
+    CHUNK = 2  # Any tokens of one sequence.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StepShape:
-    """`past` is how many cached rows attention may read, the step's own included."""
+    """`past` is how many cached tokens attention may read, the step's own included."""
 
-    kind: Kind
-    lines: int
-    columns: int
-    past: int
-    logits: int
+    kind: StepKind
+    batch_size: int = 1
+    seq_len: int = 1
+    past: int = 1
+    logits: int = 1
 
 
 def bucket(size: int, most: int, least: int = 1) -> int:
@@ -50,61 +52,77 @@ def buckets(most: int, least: int = 1) -> list[int]:
 
 class StepShapes:
     def __init__(self, spec: LanguageSpec, settings: Settings) -> None:
-        self.lines = settings.batching.max_batch_sequences
+        self.num_slots = settings.batching.max_batch_sequences
         self.context = spec.context_tokens
         self._reads_source = spec.reads_source
-        self.chunk_columns = min(self.context, settings.batching.max_batch_tokens)
-        self.prompt_lines = min(self.lines, _MAX_PROMPT_LINES)
-        self.prompt_columns = min(self.chunk_columns, _PROMPT_COLUMNS[1])
-        # Padding writes to the row after the context's last, which nothing reads.
-        self.spare_row = self.context
-        multiple = max(
-            8, _LINE_ALIGNMENT // math.gcd(_LINE_ALIGNMENT, spec.num_kv_heads * spec.head_size)
-        )
+        self.max_chunk_len = min(self.context, settings.batching.max_batch_tokens)
+        self.max_prompts = min(self.num_slots, _MAX_PROMPTS)
+        self.max_prompt_len = min(self.max_chunk_len, _MAX_PROMPT_LEN)
+        # Padding writes to the position after the context's last, which nothing reads.
+        self.spare_position = self.context
+        token_values = spec.num_kv_heads * spec.head_size
+        multiple = max(8, _SLOT_ALIGNMENT // math.gcd(_SLOT_ALIGNMENT, token_values))
         self.capacity = (self.context // multiple + 1) * multiple
 
-    def decode(self, lines: int, end: int) -> StepShape:
-        lines = bucket(lines, self.lines)
-        return StepShape(Kind.DECODE, lines, 1, bucket(end, self.context, _LEAST_PAST), lines)
-
-    def prompts(self, lines: int, columns: int) -> StepShape:
-        lines = bucket(lines, self.prompt_lines)
-        columns = bucket(columns, self.prompt_columns, _PROMPT_COLUMNS[0])
-        return StepShape(Kind.PROMPTS, lines, columns, 1, lines)
-
-    def chunk(self, columns: int, end: int, logits: int) -> StepShape:
-        columns = min(self.chunk_columns, columns + -columns % _CHUNK_COLUMNS_STEP)
+    def decode(self, batch_size: int, end: int) -> StepShape:
+        batch_size = bucket(batch_size, self.num_slots)
         past = bucket(end, self.context, _LEAST_PAST)
-        return StepShape(Kind.CHUNK, 1, columns, past, max(1, logits))
+        return StepShape(kind=StepKind.DECODE, batch_size=batch_size, past=past, logits=batch_size)
+
+    def prompts(self, batch_size: int, seq_len: int) -> StepShape:
+        batch_size = bucket(batch_size, self.max_prompts)
+        seq_len = bucket(seq_len, self.max_prompt_len, _LEAST_PROMPT_LEN)
+        return StepShape(
+            kind=StepKind.PROMPTS, batch_size=batch_size, seq_len=seq_len, logits=batch_size
+        )
+
+    def chunk(self, seq_len: int, end: int, logits: int) -> StepShape:
+        padded_len = math.ceil(seq_len / _CHUNK_LEN_STEP) * _CHUNK_LEN_STEP
+        return StepShape(
+            kind=StepKind.CHUNK,
+            seq_len=min(self.max_chunk_len, padded_len),
+            past=bucket(end, self.context, _LEAST_PAST),
+            logits=max(1, logits),
+        )
 
     def fixed(self) -> Iterator[StepShape]:
         """Every shape that is worth a CUDA graph, largest first. Chunks keep a GPU busy without."""
-        for lines in () if self._reads_source else reversed(buckets(self.prompt_lines)):
-            for columns in reversed(buckets(self.prompt_columns, _PROMPT_COLUMNS[0])):
-                yield self.prompts(lines, columns)
-        for lines in reversed(buckets(self.lines)):
+        if not self._reads_source:
+            for batch_size in reversed(buckets(self.max_prompts)):
+                for seq_len in reversed(buckets(self.max_prompt_len, _LEAST_PROMPT_LEN)):
+                    yield self.prompts(batch_size, seq_len)
+        for batch_size in reversed(buckets(self.num_slots)):
             for end in reversed(buckets(self.context, _LEAST_PAST)):
-                yield self.decode(lines, end)
+                yield self.decode(batch_size, end)
 
     def profiles(self) -> list[tuple[StepShape, StepShape, StepShape]]:
         """For each kind: its smallest shape, the one to tune for, and its largest."""
-        decode, prompts, chunk = (StepShape(kind, 1, 1, 1, 1) for kind in Kind)
-        most = self.chunk_columns
-        return [
-            (decode, self.decode(self.lines // 4, 256), self.decode(self.lines, self.context)),
-            (prompts, self.prompts(2, 64), self.prompts(self.prompt_lines, self.prompt_columns)),
-            (chunk, self.chunk(256, 512, 1), self.chunk(most, self.context, most)),
-        ]
+        decode = (
+            StepShape(kind=StepKind.DECODE),
+            self.decode(self.num_slots // 4, end=256),
+            self.decode(self.num_slots, end=self.context),
+        )
+        prompts = (
+            StepShape(kind=StepKind.PROMPTS),
+            self.prompts(batch_size=2, seq_len=64),
+            self.prompts(self.max_prompts, self.max_prompt_len),
+        )
+        chunk = (
+            StepShape(kind=StepKind.CHUNK),
+            self.chunk(seq_len=256, end=512, logits=1),
+            self.chunk(self.max_chunk_len, end=self.context, logits=self.max_chunk_len),
+        )
+        return [decode, prompts, chunk]
 
     def sizes(self, shape: StepShape) -> dict[str, int]:
         """The values of the named dimensions in the engine's ONNX graph."""
         return {
-            "lines": shape.lines,
-            "columns": shape.columns,
+            "lines": shape.batch_size,
+            "columns": shape.seq_len,
             "past": shape.past,
-            "others": shape.past + shape.columns,
+            "others": shape.past + shape.seq_len,
             "logit_rows": shape.logits,
-            "capacity": 1 if shape.kind is Kind.PROMPTS else self.capacity,
+            "capacity": 1 if shape.kind is StepKind.PROMPTS else self.capacity,
         }
 
 
@@ -112,22 +130,23 @@ class EncoderShapes:
     """An encoder engine's two profiles: many short items, and a few long ones."""
 
     def __init__(self, spec: TextSpec, settings: Settings) -> None:
-        lines = settings.batching.max_batch_sequences
-        self.context = context = min(spec.context_tokens, settings.limits.max_encoder_tokens)
-        few = max(1, min(lines, settings.batching.max_batch_tokens // context))
-        # For each, the most lines and columns.
-        self.largest = [(lines, min(context, _PROMPT_COLUMNS[1])), (few, context)]
+        self.context = min(spec.context_tokens, settings.limits.max_encoder_tokens)
+        many = settings.batching.max_batch_sequences
+        few = max(1, min(many, settings.batching.max_batch_tokens // self.context))
+        self._short_len = min(self.context, _MAX_PROMPT_LEN)
+        # For each profile, the largest batch size and sequence length.
+        self.largest = [(many, self._short_len), (few, self.context)]
 
-    def profile_for(self, columns: int) -> int:
-        return int(columns > self.largest[0][1])
+    def profile_for(self, seq_len: int) -> int:
+        return int(seq_len > self._short_len)
 
     def profiles(self) -> list[list[dict[str, int]]]:
         """The graph's named dimensions: at their smallest, those to tune for, and their largest."""
         return [
             [
                 {"lines": 1, "columns": 1},
-                {"lines": -(-lines // 2), "columns": -(-columns // 2)},
-                {"lines": lines, "columns": columns},
+                {"lines": math.ceil(batch_size / 2), "columns": math.ceil(seq_len / 2)},
+                {"lines": batch_size, "columns": seq_len},
             ]
-            for lines, columns in self.largest
+            for batch_size, seq_len in self.largest
         ]

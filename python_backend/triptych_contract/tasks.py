@@ -6,19 +6,22 @@ from triptych_contract.vision_families import vision_family_of
 
 def tasks_of(manifest: Manifest) -> list[str]:
     """Those of `NAME_encode`."""
-    head, projector = manifest.pooler.head, manifest.pooler.projector
     if isinstance(manifest, MatchingManifest):
         return ["embed", "token_embed", "score"]
+    head = manifest.pooler.head
     if isinstance(manifest, EncoderManifest) and not manifest.encoder.has_states:
-        return [head.task, *["score"] * can_cross(manifest)] if head else ["embed", "score"]
-    per_token = not projector or projector[0].in_width == manifest.language.width
-    return [
-        "embed",
-        *["token_embed"] * per_token,
-        *["image_embeds"] * bool(manifest.vision),
-        *([head.task] if head else []),
-        "score",
-    ]
+        if not head:
+            return ["embed", "score"]
+        return [head.task, "score"] if can_cross(manifest) else [head.task]
+    tasks = ["embed"]
+    projector = manifest.pooler.projector
+    if not projector or projector[0].in_width == manifest.language.width:
+        tasks.append("token_embed")
+    if manifest.vision:
+        tasks.append("image_embeds")
+    if head:
+        tasks.append(head.task)
+    return [*tasks, "score"]
 
 
 def can_cross(manifest: Manifest) -> bool:

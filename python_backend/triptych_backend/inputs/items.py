@@ -118,7 +118,7 @@ def pieces(
     for index, item in enumerate(items):
         size = len(item.picture.file or b"") if item.picture else 0
         num_rows, num_bytes = num_rows + item.num_rows, num_bytes + size
-        full = num_rows > layout.MAX_PIECE_ROWS or num_bytes > _MAX_PIECE_FILE_BYTES
+        full = num_rows > layout.MAX_PIECE_TOKENS or num_bytes > _MAX_PIECE_FILE_BYTES
         if index > start and (full or index - start == most):
             yield start, items[start:index]
             start, num_rows, num_bytes = index, item.num_rows, size

@@ -176,8 +176,8 @@ class LanguageModelStage:
             rows = lengths + images.shape[1]
         if rows.min() < 1 or rows.max() > self._prompts.max_rows:
             raise InvalidRequest(f"each item needs from 1 token to {self._prompts.limit_text}")
-        if rows.sum() > max(layout.MAX_PIECE_ROWS, self._prompts.max_rows):
-            raise InvalidRequest(f"encode_ids may hold {layout.MAX_PIECE_ROWS} tokens in all")
+        if rows.sum() > max(layout.MAX_PIECE_TOKENS, self._prompts.max_rows):
+            raise InvalidRequest(f"encode_ids may hold {layout.MAX_PIECE_TOKENS} tokens in all")
         ids = self._prompts.checked_ids("encode_ids", inputs.tensors["encode_ids"])
 
         pooling, _ = read_options(inputs, "encode")

@@ -163,17 +163,20 @@ def test_every_shape_holds_its_step_and_fits_its_profile(lines, context, tokens,
     def up_to(most):
         return data.draw(st.integers(1, most))
 
-    end, some, rows = up_to(context), up_to(lines), up_to(shapes.chunk_columns)
-    few, short = up_to(shapes.prompt_lines), up_to(shapes.prompt_columns)
+    end, some, rows = up_to(context), up_to(lines), up_to(shapes.max_chunk_len)
+    few, short = up_to(shapes.max_prompts), up_to(shapes.max_prompt_len)
     decode, prompts = shapes.decode(some, end), shapes.prompts(few, short)
     chunk = shapes.chunk(rows, end, up_to(rows))
     assert {decode, prompts} <= set(shapes.fixed())
-    assert min(decode.lines - some, decode.past - end, chunk.columns - rows, chunk.past - end) >= 0
-    assert min(prompts.lines - few, prompts.columns - short) >= 0
+    assert (
+        min(decode.batch_size - some, decode.past - end, chunk.seq_len - rows, chunk.past - end)
+        >= 0
+    )
+    assert min(prompts.batch_size - few, prompts.seq_len - short) >= 0
     for shape in (decode, prompts, chunk, *(tuned for _, tuned, _ in shapes.profiles())):
         least, _, most = map(shapes.sizes, shapes.profiles()[shape.kind])
         assert all(least[name] <= size <= most[name] for name, size in shapes.sizes(shape).items())
-        assert shape.past <= shapes.spare_row < shapes.capacity
+        assert shape.past <= shapes.spare_position < shapes.capacity
     assert 2 * spec.width * shapes.capacity % 256 == 0
 
 

@@ -23,17 +23,23 @@ class SlotCache:
         where: torch.device,
         num_blocks: int = 0,
     ) -> None:
-        size = (2 * spec.layers, shapes.lines, spec.num_kv_heads, shapes.capacity, spec.head_size)
+        size = (
+            2 * spec.layers,
+            shapes.num_slots,
+            spec.num_kv_heads,
+            shapes.capacity,
+            spec.head_size,
+        )
         self.tensors = torch.zeros(size, dtype=dtype, device=where)
         self._blocks = self.tensors.new_empty(
             size[0], spec.num_kv_heads, num_blocks, BLOCK_SIZE, size[-1]
         )
         self.batch_index_of: dict[int, int] = {}
-        self.lengths = [0] * shapes.lines
+        self.lengths = [0] * shapes.num_slots
         # For an encoder and a decoder: how many of each sequence's first tokens are the source's.
         self.source_lengths: Tensor | None = None
         if spec.reads_source:
-            self.source_lengths = torch.zeros(shapes.lines, dtype=torch.int64, device=where)
+            self.source_lengths = torch.zeros(shapes.num_slots, dtype=torch.int64, device=where)
 
     def claim(self, slot: int, length: int) -> None:
         """Note that this slot's sequence is about to have `length` tokens."""

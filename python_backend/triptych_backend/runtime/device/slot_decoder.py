@@ -24,7 +24,7 @@ from triptych_backend.runtime.sampling import NOT_FINITE, SamplingBatch, StepOut
 from triptych_backend.runtime.slots import SequenceSlice
 from triptych_contract import layout
 from triptych_contract.grid_shapes import into_grids
-from triptych_contract.step_shapes import Kind, StepShape, StepShapes
+from triptych_contract.step_shapes import StepKind, StepShape, StepShapes
 
 
 class _Placed(NamedTuple):
@@ -52,7 +52,7 @@ class DeviceSlotDecoder:
         table = np.load(export.path("language_model").with_name(layout.TOKEN_EMBEDDINGS_FILE))
         self._table = device.upload(table).to(network.embeds_dtype)
         token_bytes = spec.cached_values * network.cache_dtype.itemsize
-        num_blocks = shapes.lines * blocks_for(shapes.context)
+        num_blocks = shapes.num_slots * blocks_for(shapes.context)
         if settings.caches.cache_tokens:
             num_blocks = min(num_blocks, blocks_for(settings.caches.cache_tokens))
         self.info = RunnerInfo(
@@ -61,14 +61,14 @@ class DeviceSlotDecoder:
             paged=False,
             max_cached_blocks=0 if encoder else memory.prefix_blocks(settings, token_bytes),
             # A shorter prompt has a CUDA graph, and the rest of one has none.
-            min_prefix_tokens=shapes.prompt_columns if device.captures else 0,
+            min_prefix_tokens=shapes.max_prompt_len if device.captures else 0,
             runs_ahead=device.works_apart,
             weight_bytes=network.weight_bytes and network.weight_bytes + self._table.nbytes,
         )
         self._cache = SlotCache(
             spec, shapes, network.cache_dtype, device.where, self.info.max_cached_blocks
         )
-        self._sampler = DeviceSampler(shapes.lines, device)
+        self._sampler = DeviceSampler(shapes.num_slots, device)
         self._steps: dict[StepShape, PaddedStep] = {}
         if device.captures:
             for shape in shapes.fixed():
@@ -112,8 +112,8 @@ class DeviceSlotDecoder:
                 yield _Placed(group, batch_indices=places, last_rows=places, outputs=outputs)
         for shape, group in self._groups(sequences):
             batch_indices = self._batch_indices(group)
-            step = self._step(shape, batch_indices[0] if shape.kind is Kind.CHUNK else 0)
-            if shape.kind is Kind.DECODE:
+            step = self._step(shape, batch_indices[0] if shape.kind is StepKind.CHUNK else 0)
+            if shape.kind is StepKind.DECODE:
                 step.fill_decode(group, batch_indices)
                 yield _Placed(
                     group, batch_indices=batch_indices, last_rows=batch_indices, outputs=step.run()
@@ -121,7 +121,7 @@ class DeviceSlotDecoder:
             else:
                 step.fill_prefill(group, batch_indices)
                 places = list(range(len(group)))
-                last_rows = [shape.logits - 1] if shape.kind is Kind.CHUNK else places
+                last_rows = [shape.logits - 1] if shape.kind is StepKind.CHUNK else places
                 yield _Placed(group, batch_indices=places, last_rows=last_rows, outputs=step.run())
 
     def _in_order(
@@ -166,7 +166,7 @@ class DeviceSlotDecoder:
         for one in sequences:
             if one.image_embeds is None and len(one) == 1:
                 decoding.append(one)
-            elif not one.start and len(one) <= shapes.prompt_columns and one.num_logits <= 1:
+            elif not one.start and len(one) <= shapes.max_prompt_len and one.num_logits <= 1:
                 prompts.append(one)
             else:
                 yield shapes.chunk(len(one), one.start + len(one), one.num_logits), [one]
@@ -174,10 +174,10 @@ class DeviceSlotDecoder:
             batch_size = 1 + max(self._batch_indices(decoding))
             yield shapes.decode(batch_size, 1 + max([one.start for one in decoding])), decoding
         prompts.sort(key=len)
-        for length, alike in groupby(prompts, lambda one: shapes.prompts(1, len(one)).columns):
+        for length, alike in groupby(prompts, lambda one: shapes.prompts(1, len(one)).seq_len):
             waiting = list(alike)
-            for first in range(0, len(waiting), shapes.prompt_lines):
-                group = waiting[first : first + shapes.prompt_lines]
+            for first in range(0, len(waiting), shapes.max_prompts):
+                group = waiting[first : first + shapes.max_prompts]
                 yield shapes.prompts(len(group), length), group
 
     def _batch_indices(self, sequences: Sequence[SequenceSlice]) -> list[int]:
@@ -192,10 +192,10 @@ class DeviceSlotDecoder:
             forward=self._network.prepare(shape, self._cache, first_index),
             table=self._table,
             last_tokens=self._sampler.last_tokens,
-            spare_position=self._shapes.spare_row,
+            spare_position=self._shapes.spare_position,
             device=self._device,
         )
-        if shape.kind is not Kind.CHUNK:
+        if shape.kind is not StepKind.CHUNK:
             self._steps[shape] = step
         return step
 

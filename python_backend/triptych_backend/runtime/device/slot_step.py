@@ -14,7 +14,7 @@ from triptych_backend.runtime.device.hardware import Device
 from triptych_backend.runtime.device.sampling import likeliest_tokens
 from triptych_backend.runtime.device.slot_cache import SlotCache
 from triptych_backend.runtime.slots import SequenceSlice
-from triptych_contract.step_shapes import Kind, StepShape
+from triptych_contract.step_shapes import StepKind, StepShape
 
 # The planes of a step's buffer: ids, positions, the cache's two indices and sequence indices.
 _PLANES = 5
@@ -67,18 +67,18 @@ class PaddedStep:
         self._last_tokens = last_tokens
         self._device = device
         # One buffer, so that one copy fills it: the planes, and then the logit rows.
-        grid = shape.lines, shape.columns
-        num_padded = shape.lines * shape.columns
+        grid = shape.batch_size, shape.seq_len
+        num_padded = shape.batch_size * shape.seq_len
         self._blank = np.zeros(_PLANES * num_padded + shape.logits, np.int64)
         self._blank[3 * num_padded : 4 * num_padded] = spare_position
         self._buffer = device.upload(self._blank)
         self._planes = self._buffer[: _PLANES * num_padded].view(_PLANES, *grid).unbind()
         self._logit_rows = self._buffer[_PLANES * num_padded :]
         self._image_rows = None
-        if shape.kind is not Kind.DECODE:
+        if shape.kind is not StepKind.DECODE:
             self._image_rows = self._buffer.new_zeros(*grid, table.shape[1], dtype=table.dtype)
         self.run: Callable[[], PaddedOutputs] = self._work
-        if shape.kind is not Kind.CHUNK:
+        if shape.kind is not StepKind.CHUNK:
             self.run = device.capture_if_possible(self._work, "The language model")
 
     def fill_decode(self, sequences: Sequence[SequenceSlice], batch_indices: list[int]) -> None:
@@ -97,16 +97,16 @@ class PaddedStep:
         assert self._image_rows is not None
         shape, device = self.shape, self._device
         values = self._blank.copy()
-        planes = values[: -shape.logits].reshape(_PLANES, shape.lines, shape.columns)
+        planes = values[: -shape.logits].reshape(_PLANES, shape.batch_size, shape.seq_len)
         ids, positions, cache_indices, cache_positions, _ = planes
-        logit_rows = values[-shape.logits :].reshape(shape.lines, -1)
+        logit_rows = values[-shape.logits :].reshape(shape.batch_size, -1)
         for index, (sequence, batch_index) in enumerate(zip(sequences, batch_indices, strict=True)):
             count = len(sequence)
             ids[index, :count] = sequence.token_ids
             own_positions = np.arange(sequence.start, sequence.start + count)
             positions[index, :count] = cache_positions[index, :count] = own_positions
             cache_indices[index] = batch_index
-            end = index * shape.columns + count
+            end = index * shape.seq_len + count
             logit_rows[index] = np.arange(end - logit_rows.shape[1], end)
             if sequence.image_embeds is not None:
                 offsets = device.upload(np.flatnonzero(sequence.token_ids == IMAGE))

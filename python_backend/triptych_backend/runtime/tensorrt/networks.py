@@ -15,7 +15,7 @@ from triptych_backend.runtime.grids import MASKED
 from triptych_backend.runtime.tensorrt.engine import LoadedEngine
 from triptych_contract.grid_shapes import profile_for
 from triptych_contract.layout import MAX_BATCH_IMAGES
-from triptych_contract.step_shapes import Kind, StepShape, StepShapes
+from triptych_contract.step_shapes import StepKind, StepShape, StepShapes
 
 
 class TensorRtLanguageNetwork:
@@ -42,7 +42,7 @@ class TensorRtLanguageNetwork:
         }
         _, _, _, heads, size = engine.ports["new_cache"].shape
         self._no_past = torch.zeros(
-            shapes.prompt_lines, heads, 1, size, dtype=self.cache_dtype, device=device.where
+            shapes.max_prompts, heads, 1, size, dtype=self.cache_dtype, device=device.where
         )
 
     def prepare(self, shape: StepShape, cache: SlotCache, first_index: int) -> Forward:
@@ -52,18 +52,20 @@ class TensorRtLanguageNetwork:
             for name, size in self._buffer_shapes(shape).items()
         }
         for index, tensor in enumerate(tensors):
-            source = self._no_past if shape.kind is Kind.PROMPTS else tensor[first_index:]
-            io[f"cache.{index}"] = source[: shape.lines]
-        run = self._engine.bind(int(shape.kind), io, keep=shape.kind is not Kind.CHUNK)
+            source = self._no_past if shape.kind is StepKind.PROMPTS else tensor[first_index:]
+            io[f"cache.{index}"] = source[: shape.batch_size]
+        run = self._engine.bind(int(shape.kind), io, keep=shape.kind is not StepKind.CHUNK)
         past_positions = torch.arange(shape.past, device=tensors.device)
-        causal = torch.full((shape.columns, shape.columns), MASKED, device=tensors.device).triu(1)
+        causal = torch.full((shape.seq_len, shape.seq_len), MASKED, device=tensors.device).triu(1)
 
         def forward(grid: Grid) -> tuple[Tensor, Tensor]:
             io["embeds"].copy_(grid.embeds)
             placing = {"positions": grid.positions}
             if source_lengths is not None:
-                others = torch.cat([past_positions.expand(shape.lines, -1), grid.positions], dim=1)
-                lengths = source_lengths[first_index : first_index + shape.lines]
+                others = torch.cat(
+                    [past_positions.expand(shape.batch_size, -1), grid.positions], dim=1
+                )
+                lengths = source_lengths[first_index : first_index + shape.batch_size]
                 placing = decoder_inputs(grid.positions, others, lengths, shape.past)
             for name, values in placing.items():
                 io[name].copy_(values)
@@ -78,17 +80,17 @@ class TensorRtLanguageNetwork:
 
     def _buffer_shapes(self, shape: StepShape) -> dict[str, tuple[int, ...]]:
         ports = self._engine.ports
-        grid = shape.lines, shape.columns
-        others = shape.past + shape.columns
+        grid = shape.batch_size, shape.seq_len
+        others = shape.past + shape.seq_len
         shapes = {
             "distances": (*grid, others),
-            "own_mask": (shape.lines, 1, shape.columns, others),
-            "source_mask": (shape.lines, 1, shape.columns, shape.past),
+            "own_mask": (shape.batch_size, 1, shape.seq_len, others),
+            "source_mask": (shape.batch_size, 1, shape.seq_len, shape.past),
             "embeds": (*grid, ports["embeds"].shape[-1]),
             "positions": grid,
             "logit_rows": (shape.logits,),
-            "past_mask": (shape.lines, shape.past),
-            "new_mask": (shape.columns, shape.columns),
+            "past_mask": (shape.batch_size, shape.past),
+            "new_mask": (shape.seq_len, shape.seq_len),
             "hidden": (*grid, ports["hidden"].shape[-1]),
             "logits": (shape.logits, ports["logits"].shape[-1]),
             "new_cache": (*grid, *ports["new_cache"].shape[2:]),

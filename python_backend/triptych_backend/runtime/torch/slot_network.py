@@ -75,7 +75,7 @@ class TorchSlotNetwork:
 
     def prepare(self, shape: StepShape, cache: SlotCache, first_index: int) -> Forward:
         assert cache.source_lengths is not None
-        batch = slice(first_index, first_index + shape.lines)
+        batch = slice(first_index, first_index + shape.batch_size)
         past = cache.tensors[:, batch, :, : shape.past]
         source_lengths = cache.source_lengths[batch]
         past_positions = torch.arange(shape.past, device=cache.tensors.device)
