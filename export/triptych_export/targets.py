@@ -75,7 +75,7 @@ def candidates(runtime: str, precision: str) -> list[Target]:
             f"--precision '{precision}' is not available on {wanted[0].name}, which has "
             f"{', '.join(wanted[0].precisions)}; it needs --runtime {others}"
         )
-    pages = runtime == "auto" and TORCH in able
+    pages = runtime == "auto" and any(one.pages_cache for one in able)
     found: list[Target] = []
     for one in able[:2]:
         if not one.builds_engines:
