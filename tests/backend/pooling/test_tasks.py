@@ -1,7 +1,10 @@
 """Every pooling task through the real server, on tiny checkpoints."""
 
+import asyncio
 import json
+import re
 
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -11,8 +14,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from support.encoders import CONTEXT, SEQUENCE, TEXTS, TOKEN, Reference
 from support.oracle import Oracle, error, unit
-from support.serving import run_cli, together
-from triptych import InvalidRequest
+from support.serving import api_for, run_cli, together
+from triptych import AsyncClient, InvalidRequest
 
 pytestmark = pytest.mark.slow
 
@@ -264,6 +267,23 @@ def test_http_gives_scores_and_labels_and_400_for_a_task_that_is_not_there(poole
     assert poolers.post("tags_encode", "generate", {"text_input": "a"})[1]["labels"] == poolers.tags
     task = {"name": "task", "datatype": "BYTES", "shape": [1], "data": ["classify"]}
     assert poolers.post("dense_encode", "infer", {"inputs": [task]})[0] == 400
+
+
+def test_asking_an_encoder_to_generate_names_the_families_that_do(poolers):
+    reason = "cross cannot generate; it can embed.* these generate: gpt2, opt, llama"
+    with pytest.raises(InvalidRequest, match=reason):
+        poolers.client.generate("cross", "a")
+    with api_for(poolers.url) as url:
+        refusal = httpx.post(f"{url}/v1/completions", json={"model": "cross", "prompt": "a"})
+    assert refusal.status_code == 400
+    assert re.match(reason, refusal.json()["error"]["message"])
+
+    async def ask():
+        async with AsyncClient(poolers.url) as client:
+            await client.generate("cross", "a")
+
+    with pytest.raises(InvalidRequest, match=reason):
+        asyncio.run(ask())
 
 
 def test_the_commands_print_what_the_client_gives(poolers, tmp_path):
