@@ -31,7 +31,8 @@ def cached_repository(source: str, options: object) -> Path:
     key = digest_of(location, options, machine, exporter_revision())
     stem = f"{default_name(source)}-{key[:_KEY_LENGTH]}"
     revision = source_revision(source)
-    if revision is None and (latest := _latest(stem)):
+    latest = _latest(stem) if revision is None else None
+    if latest:
         say(f"The revision of {source} cannot be looked up; using its latest export, {latest}")
         return latest
     repository = cache_folder() / f"{stem}-{(revision or 'unknown')[:_KEY_LENGTH]}"

@@ -29,7 +29,8 @@ def _read_any_json(path: Path) -> Any:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if not isinstance(values := _read_any_json(path), dict):
+    values = _read_any_json(path)
+    if not isinstance(values, dict):
         raise TriptychError(f"{path} must hold a JSON object")
     return values
 
@@ -58,7 +59,8 @@ class Checkpoint:
 
     def modules(self) -> list[tuple[str, str]]:
         """A sentence-transformers folder's modules, fetched: their class names and subfolders."""
-        if not (path := self.folder / "modules.json").exists():
+        path = self.folder / "modules.json"
+        if not path.exists():
             return []
         try:
             found = [
@@ -102,7 +104,8 @@ class Checkpoint:
     def config(self, model_type: str | None = None) -> dict[str, Any]:
         """config.json, once it is known to describe an unquantised model, of this type if given."""
         config = self.json("config.json")
-        if (quantised := config.get("quantization_config")) is not None:
+        quantised = config.get("quantization_config")
+        if quantised is not None:
             method = quantised.get("quant_method") if isinstance(quantised, dict) else None
             raise TriptychError(
                 f"{self.source} is already quantised ({method or 'quantization_config'}), which "

@@ -23,10 +23,10 @@ from triptych_contract.runtimes import PRECISIONS, RUNTIMES, TORCH
 from triptych_contract.serving import settings_for
 from triptych_contract.settings import Choices, Settings, checked_choices
 from triptych_export import targets
+from triptych_export.components import Candidate, Component, precisions_to_try
 from triptych_export.families.base import Check, Destination, SourceModel, Untraceable
 from triptych_export.gate.compare import CLASS_GAP, RELATIVE_ERROR
 from triptych_export.gate.prompts import prompt_ids
-from triptych_export.parts import Candidate, Part, precisions_to_try
 from triptych_export.perf_inputs import write_perf_inputs
 from triptych_export.poolers.pooler import Pooler, PoolerOptions, read_pooler
 from triptych_export.progress import say
@@ -55,7 +55,11 @@ class ExportOptions:
     @property
     def pooler(self) -> PoolerOptions:
         return PoolerOptions(
-            self.pooling, self.logit_bias, self.matryoshka, self.head, self.head_dtype
+            pooling=self.pooling,
+            logit_bias=self.logit_bias,
+            matryoshka=self.matryoshka,
+            head=self.head,
+            head_dtype=self.head_dtype,
         )
 
     def check(self) -> None:
@@ -115,7 +119,9 @@ def refuse_another_source(repository: Path, new: Manifest) -> None:
         )
 
 
-def _with_margin(one: Measurement, part: Part, candidate: Candidate, asked: str) -> Measurement:
+def _with_margin(
+    one: Measurement, component: Component, candidate: Candidate, asked: str
+) -> Measurement:
     """With the limit that a candidate is chosen by, which for some int8 is below the gate's."""
     quantised = [precision.spec for precision in candidate if precision.spec.bits]
     if quantised and asked == "auto" and one.name == CLASS_GAP:
@@ -123,9 +129,9 @@ def _with_margin(one: Measurement, part: Part, candidate: Candidate, asked: str)
         return replace(one, limit=0.5 * one.limit)
     # The coarsest candidates must leave some of a limit to other inputs, and to later stages. An
     # encoder has no later stage, and its vectors' error hardly depends on the text.
-    is_last = "language_model" in part.names
+    is_last = "language_model" in component.graph_names
     coarse = any(spec.per_token and (spec.hadamard or not is_last) for spec in quantised)
-    if coarse and "encoder" not in part.names and one.bound == "at most":
+    if coarse and "encoder" not in component.graph_names and one.bound == "at most":
         return replace(one, limit=0.75 * one.limit)
     return one
 
@@ -200,10 +206,10 @@ class _Exporter:
                 scratch=Path(scratch),
                 precision_is_named=self._options.precision != "auto",
             )
-            parts = model.parts(destination)
+            components = model.components(destination)
             manifest = self._check_prompts(folder, manifest)
-            for part, check in zip_longest(parts, self._checks):
-                manifest = self._choose(part, check, folder, manifest)
+            for component, check in zip_longest(components, self._checks):
+                manifest = self._choose(component, check, folder, manifest)
             write_manifest(manifest, folder)
             manifest = replace(manifest, export_id=compute_export_id(folder, manifest))
             write_manifest(manifest, folder)
@@ -224,23 +230,23 @@ class _Exporter:
         return replace(manifest, fidelity=[found])
 
     def _choose(
-        self, part: Part, check: Check | None, folder: Path, manifest: Manifest
+        self, component: Component, check: Check | None, folder: Path, manifest: Manifest
     ) -> Manifest:
-        """Write the part at the first precision that passes, and record it."""
+        """Write the component at the first precision that passes, and record it."""
         asked = self._options.precision
         written = dict(manifest.quantization)
         names = precisions_to_try(manifest, asked)
-        for candidate in chain.from_iterable(map(part.candidates, names)):
-            for graph, precision in zip(part.names, candidate, strict=True):
+        for candidate in chain.from_iterable(map(component.candidates, names)):
+            for graph, precision in zip(component.graph_names, candidate, strict=True):
                 if written.get(graph) != precision.spec:
-                    part.write(graph, precision)
+                    component.write(graph, precision)
                     written[graph] = precision.spec
             tried = replace(manifest, quantization=dict(written))
             write_manifest(tried, folder)  # The gate's ranks read it.
-            found = _run_check(check, part.names[0], folder, tried) if check else []
+            found = _run_check(check, component.graph_names[0], folder, tried) if check else []
             if self._options.random_weights:
                 found = [one for one in found if one.name.endswith(RELATIVE_ERROR)]
-            judged = [_with_margin(one, part, candidate, asked) for one in found]
+            judged = [_with_margin(one, component, candidate, asked) for one in found]
             failures = "; ".join(
                 f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
                 for one in judged
@@ -256,7 +262,7 @@ class _Exporter:
                 "option that is not implemented"
             )
         raise TriptychError(
-            f"{part.names[0]} fails the fidelity gate at --precision {asked}: {failures}. "
+            f"{component.graph_names[0]} fails the fidelity gate at --precision {asked}: {failures}. "
             f"Nothing was changed; {advice}"
         )
 

@@ -11,20 +11,22 @@ from triptych_export.lowering.writer import Shape
 from triptych_export.towers import VisionTower
 from triptych_export.weights import Network
 
+# The stored names of the batch's dimension and of the sequence's.
 GRID = ("lines", "columns")
 
 
 def language_graphs(model: LanguageModel, runtime: RuntimeSpec) -> list[GraphSpec]:
-    """ONNX Runtime takes a decoder's rows packed end to end, and TensorRT on a grid."""
-    spec, packed = model.spec, not runtime.uses_gpu
-    rows, integers = (("rows",), np.int64) if packed else (GRID, np.int32)
+    """ONNX Runtime takes a decoder's tokens packed end to end, and TensorRT on a grid."""
+    spec = model.spec
+    packed = not runtime.uses_gpu
+    token_axes, integers = (("rows",), np.int64) if packed else (GRID, np.int32)
     inputs: Inputs = {
-        "embeds": (np.float32, (*rows, spec.width)),
+        "embeds": (np.float32, (*token_axes, spec.width)),
         "logit_rows": (integers, ("logit_rows",)),
     }
-    outputs = {"hidden": (*rows, spec.width), "logits": ("logit_rows", spec.vocab_size)}
+    outputs = {"hidden": (*token_axes, spec.width), "logits": ("logit_rows", spec.vocab_size)}
     if not model.encoder:
-        inputs["positions"] = integers, rows
+        inputs["positions"] = integers, token_axes
         return [GraphSpec("language_model", model.network, inputs, outputs)]
     inputs |= {
         "distances": (np.int32, (*GRID, "others")),

@@ -103,7 +103,8 @@ def _settle(repository: Path) -> None:
 
 def _move_in_or_drop(staging: Path, repository: Path) -> None:
     """Only a journalled export moves in. Safe to stop and to repeat."""
-    if (journal := staging / "journal").exists():
+    journal = staging / "journal"
+    if journal.exists():
         (staging / "old").mkdir(exist_ok=True)
         arriving = sorted(path.name for path in (staging / "new").iterdir())
         for entry in json.loads(journal.read_text())["stale"] + arriving:

@@ -51,7 +51,8 @@ def read_preprocessing(
 ) -> Preprocessing:
     """`usual` has the defaults of the checkpoint's processor class."""
     values = {**usual, **{k: v for k, v in checkpoint.image_processor().items() if v is not None}}
-    if (size := values["size"]) not in (image_size, {"height": image_size, "width": image_size}):
+    size = values["size"]
+    if size not in (image_size, {"height": image_size, "width": image_size}):
         raise TriptychError(
             f"{checkpoint.source}: the preprocessor's size, {quote(size)}, is not the model's "
             f"{image_size} x {image_size}"

@@ -46,7 +46,8 @@ class WeightFiles:
         for name in ("model.safetensors", "pytorch_model.bin"):
             if (folder / name).exists():
                 return WeightFiles([folder / name])
-            if (index := folder / f"{name}.index.json").exists():
+            index = folder / f"{name}.index.json"
+            if index.exists():
                 shards = sorted(set(read_json(index).get("weight_map", {}).values()))
                 return WeightFiles(folder / shard for shard in shards)
         raise TriptychError(f"{folder} has no model.safetensors or pytorch_model.bin")
@@ -90,7 +91,12 @@ def _list_tensors(path: Path) -> dict[str, _Entry]:
         is_zip = raw.read(2) == b"PK"  # Only this newer format can be mapped.
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     return {
-        key: _Entry(path, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor)
+        key: _Entry(
+            path=path,
+            shape=tuple(tensor.shape),
+            dtype=str(tensor.dtype).removeprefix("torch."),
+            mapped=tensor,
+        )
         for key, tensor in tensors.items()
     }
 
@@ -143,4 +149,5 @@ def check_weights(source: str, networks: Sequence[Network[nn.Module]]) -> None:
 def _some(keys: Iterable[str]) -> str:
     names = sorted(keys)
     more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return f"the weight{'s' * (len(names) > 1)} {', '.join(names[:4])}{more}"
+    noun = "weights" if len(names) > 1 else "weight"
+    return f"the {noun} {', '.join(names[:4])}{more}"

@@ -91,7 +91,8 @@ def load(
 ) -> tuple[nn.Module, FloatTypes]:
     try:
         description = json.loads(path.read_bytes())
-        module, types = _skeleton(description), PRECISIONS[description["precision"]]
+        module = _skeleton(description)
+        types = PRECISIONS[description["precision"]]
         shards = [path.with_name(shard) for shard in description["shards"]]
         if share:
             files = [safe_open(shard, "pt") for shard in shards]
@@ -122,7 +123,8 @@ def _skeleton(description: dict[str, Any]) -> nn.Module:
     network, config_class = stored_network(description["family"])
     with torch.device("meta"):
         module = network(config_class(**description["config"]))
-        if isinstance(head := getattr(module, "head", None), ops.OutputHead):
+        head = getattr(module, "head", None)
+        if isinstance(head, ops.OutputHead):
             del module.tokens  # The decoder holds that table, for every runtime.
             if description["precision"] != "fp32":
                 module.head = _CentredHead(head)
@@ -133,9 +135,11 @@ def _parameters(
     skeleton: nn.Module, read: Callable[[str], Tensor], types: FloatTypes
 ) -> Iterator[tuple[str, Tensor]]:
     special = {}
-    if isinstance(head := getattr(skeleton, "head", None), _CentredHead):
+    head = getattr(skeleton, "head", None)
+    if isinstance(head, _CentredHead):
         weight = read("head.vocab.weight")
-        mean, padding = weight.mean(0), head.vocab.out_features - head.size
+        mean = weight.mean(0)
+        padding = head.vocab.out_features - head.size
         centred = functional.pad(weight - mean, (0, 0, 0, padding))
         special = {"head.mean": mean, "head.vocab.weight": centred.to(types.products)}
     for name, _ in skeleton.named_parameters():
@@ -153,6 +157,7 @@ def _in_shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tens
         shard[name], size = tensor.contiguous(), size + tensor.nbytes
         if size >= _SHARD_BYTES:
             yield shard
-            shard, size = {}, 0
+            shard = {}
+            size = 0
     if shard:
         yield shard

@@ -30,7 +30,8 @@ class Stored:
     def shapes(self, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
         """What the checkpoint must hold for a parameter of this shape."""
         keys = (self.key, *self.joined)
-        shares, order = self.shares or (1,) * len(keys), -1 if self.transposed else 1
+        shares = self.shares or (1,) * len(keys)
+        order = -1 if self.transposed else 1
         rows = (self.before + shape[0] * share // sum(shares) + self.after for share in shares)
         return {k: self.shape or (n, *shape[1:])[::order] for k, n in zip(keys, rows, strict=True)}
 

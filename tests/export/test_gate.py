@@ -15,7 +15,7 @@ from support.serving import run_cli
 from triptych import TriptychError
 from triptych_contract.manifest import read_manifest
 from triptych_contract.quantization import EXACT, QuantSpec
-from triptych_export import language_models, parts, samples
+from triptych_export import components, language_models, samples
 from triptych_export.checkpoint import open_checkpoint
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate import compare
@@ -198,7 +198,7 @@ def test_gpt2_passes_the_fp32_gate(tmp_path):
 
 
 def test_mixed_rows_pass_the_gate_and_are_really_rounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "hadamard_pays", lambda _: True)
+    monkeypatch.setattr(components, "hadamard_pays", lambda _: True)
     source = tiny.save_gpt2(tmp_path / "lm", spread=0.05)
     manifest = export(str(source), tmp_path / "m", ExportOptions(random_weights=True))
     assert manifest.precisions["language_model"].endswith("by mixed rows in blocks, head")

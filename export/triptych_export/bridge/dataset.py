@@ -50,13 +50,14 @@ def read_dataset(folder: Path) -> tuple[list[Example], list[Example]]:
 
 
 def _read_split(folder: Path) -> list[Example]:
-    if (path := folder / "metadata.jsonl").exists():
-        rows = _json_rows(path)
-    elif (path := folder / "metadata.csv").exists():
-        rows = _csv_rows(path)
-    else:
+    path = folder / "metadata.jsonl"
+    read_rows = _json_rows
+    if not path.exists():
+        path = folder / "metadata.csv"
+        read_rows = _csv_rows
+    if not path.exists():
         raise TriptychError(f"{folder} has no metadata.jsonl or metadata.csv")
-    examples = [_example(folder, row, f"{path}, line {line}") for line, row in rows]
+    examples = [_example(folder, row, f"{path}, line {line}") for line, row in read_rows(path)]
     if not examples:
         raise TriptychError(f"{path} lists no pictures")
     return examples

@@ -55,7 +55,8 @@ class Description:
 def read_description(folder: Path) -> Description:
     path = folder / DESCRIPTION
     values = read_json(path)
-    if (version := values.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+    version = values.get("format_version")
+    if version not in range(1, FORMAT_VERSION + 1):
         raise TriptychError(
             f"{path} has format version {quote(version)}, and this release reads "
             f"up to {FORMAT_VERSION}; upgrade Triptych"

@@ -1,5 +1,6 @@
 """A training loop that can be stopped at any moment and gives the same weights when resumed."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ def run_phase(phase: Phase, num_examples: int, state_path: Path) -> Iterator[int
     """Train, yielding the number of each epoch as it ends."""
     modules = nn.ModuleList(module for module, _ in phase.peak_rates)
     optimizer = torch.optim.AdamW([{"params": m.parameters()} for m in modules], fused=True)
-    steps_per_epoch = -(-num_examples // phase.batch_size)
+    steps_per_epoch = math.ceil(num_examples / phase.batch_size)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer,
         [rate for _, rate in phase.peak_rates],

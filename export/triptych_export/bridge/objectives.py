@@ -39,7 +39,7 @@ class CaptionPicker(nn.Module):
 
 
 def teacher_forced(
-    language_model: Gpt2, image_rows: Tensor, captions: Sequence[Caption], bos_id: int
+    language_model: Gpt2, image_embeds: Tensor, captions: Sequence[Caption], bos_id: int
 ) -> tuple[Tensor, Tensor]:
     """Run [image rows, BOS, caption]. Captions end with EOS.
 
@@ -50,8 +50,8 @@ def teacher_forced(
     targets = torch.tensor([[*caption, *[-1] * (longest - len(caption))] for caption in captions])
     real = targets >= 0
     ids = functional.pad(targets[:, :-1].clamp(min=0), (1, 0), value=bos_id)
-    embeds = torch.cat([image_rows.float(), language_model.tokens(ids)], dim=1)
-    scored = functional.pad(real, (image_rows.shape[1], 0)).flatten().nonzero()[:, 0]
+    embeds = torch.cat([image_embeds.float(), language_model.tokens(ids)], dim=1)
+    scored = functional.pad(real, (image_embeds.shape[1], 0)).flatten().nonzero()[:, 0]
     _, logits = language_model(embeds, torch.arange(embeds.shape[1]), scored)
     right = torch.ones_like(real)
     right[real] = logits.argmax(-1) == targets[real]

@@ -73,4 +73,10 @@ def open_bridge(folder: Path) -> Bridge:
         queries = Network(QFormer(config), qformer.weight_map(config), files)
         projection = Network(Projection(config, width), qformer.PROJECTION_WEIGHTS, files)
     check_weights(str(folder), [queries, projection])
-    return Bridge(folder, tower, queries, projection, language_model)
+    return Bridge(
+        folder=folder,
+        tower=tower,
+        qformer=queries,
+        projection=projection,
+        language_model=language_model,
+    )

@@ -43,7 +43,8 @@ def train_bridge(data: Path, out: Path, options: TrainingOptions) -> dict[str, f
     tower = open_vision_tower(open_checkpoint(options.vision))
     language = open_language_model(open_checkpoint(options.language_model))
     frozen = Frozen.of(tower.checkpoint), Frozen.of(language.checkpoint)
-    if (bos_id := language.bos_id) is None or not language.eos_ids:
+    bos_id = language.bos_id
+    if bos_id is None or not language.eos_ids:
         raise TriptychError(f"{options.language_model} names no bos_token_id or no eos_token_id")
     captions = [_tokenize(example, language) for example in examples]
 
@@ -83,9 +84,20 @@ def train_bridge(data: Path, out: Path, options: TrainingOptions) -> dict[str, f
             "exact_captions": round(sum(int(ok.sum()) for _, ok in results) / len(held_out), 4),
         }
 
-    looking = Phase("Q-Former", options.qformer_epochs, 32, [(qformer, 7e-4), (picker, 7e-4)], pick)
-    rates: list[tuple[nn.Module, float]] = [(qformer, 3e-4), (projection, 2e-3)]
-    writing = Phase("Captions", options.epochs, 16, rates, lambda batch: write(batch)[0])
+    looking = Phase(
+        name="Q-Former",
+        epochs=options.qformer_epochs,
+        batch_size=32,
+        peak_rates=[(qformer, 7e-4), (picker, 7e-4)],
+        loss=pick,
+    )
+    writing = Phase(
+        name="Captions",
+        epochs=options.epochs,
+        batch_size=16,
+        peak_rates=[(qformer, 3e-4), (projection, 2e-3)],
+        loss=lambda batch: write(batch)[0],
+    )
     list(run_phase(looking, len(train), work / f"qformer-{run.hexdigest()[:16]}.pt"))
     for epoch in run_phase(writing, len(train), work / f"captions-{run.hexdigest()[:16]}.pt"):
         if epoch < options.epochs:
@@ -109,9 +121,10 @@ def describe(score: dict[str, float]) -> str:
 def _tokenize(example: Example, language: LanguageModel) -> Caption:
     config = language.network.module.config
     ids = language.tokenizer.encode(example.caption, add_special_tokens=False).ids
-    if len(ids) > (room := config.n_positions - _QUERIES - 1):
+    most_tokens = config.n_positions - _QUERIES - 1
+    if len(ids) > most_tokens:
         raise TriptychError(
-            f"the caption of {example.image} has {len(ids)} tokens; the language model takes {room}"
+            f"the caption of {example.image} has {len(ids)} tokens; the language model takes {most_tokens}"
         )
     if max(ids, default=0) >= config.vocab_size:
         raise TriptychError(f"the caption of {example.image} has a token that the model lacks")

@@ -1,4 +1,4 @@
-"""The calls to TensorRT's builder. It can crash, so this is a program: a `BuildJob` comes in on
+"""The calls to TensorRT's builder. It can crash, so this is a program: a `BuildRequest` comes in on
 standard input, and a failure's cause goes out as standard output's last lines.
 """
 
@@ -18,7 +18,7 @@ Profile = dict[str, list[list[int]]]
 
 
 @dataclass(frozen=True)
-class BuildJob:
+class BuildRequest:
     """`exact` forbids TF32, which rounds fp32 products to fp16's ten bits."""
 
     package: str
@@ -29,7 +29,7 @@ class BuildJob:
     timing_cache: str
 
 
-def build(trt: Any, job: BuildJob) -> None:
+def build(trt: Any, request: BuildRequest) -> None:
     errors: list[str] = []
 
     class Logger(trt.ILogger):  # type: ignore[misc]
@@ -44,29 +44,31 @@ def build(trt: Any, job: BuildJob) -> None:
     network = builder.create_network(0 if typed is None else 1 << int(typed))
     parser = trt.OnnxParser(network, logger)
     # By its path, since the weights lie in a file beside it.
-    if not parser.parse_from_file(job.onnx):
+    if not parser.parse_from_file(request.onnx):
         found = [str(parser.get_error(index)) for index in range(parser.num_errors)]
         raise TriptychError("its parser says: " + "\n".join(found or errors))
 
     config = builder.create_builder_config()
-    if job.exact:
+    if request.exact:
         config.clear_flag(trt.BuilderFlag.TF32)
     # tensorrt-rtx needs this before an engine can be captured in a CUDA graph.
     if hasattr(trt.BuilderFlag, "REQUIRE_USER_ALLOCATION"):
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
-    for shapes in job.profiles:
+    for shapes in request.profiles:
         profile = builder.create_optimization_profile()
         for name, (least, tuned, most) in shapes.items():
             profile.set_shape(name, least, tuned, most)
         if config.add_optimization_profile(profile) < 0:
             raise TriptychError("it refuses a profile: " + "\n".join(errors))
-    timings = _attach_timings(config, Path(job.timing_cache))
+    timings = _attach_timings(config, Path(request.timing_cache))
     errors.clear()  # An unusable timing cache is no reason for a later failure.
-    if (plan := builder.build_serialized_network(network, config)) is None:
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
         raise TriptychError("its builder says: " + "\n".join(errors[-5:]))
-    Path(job.plan).write_bytes(plan)
-    if timings is not None and (updated := timings.serialize()) is not None:
-        _save(Path(job.timing_cache), updated)
+    Path(request.plan).write_bytes(plan)
+    updated = None if timings is None else timings.serialize()
+    if updated is not None:
+        _save(Path(request.timing_cache), updated)
 
 
 def _attach_timings(config: Any, path: Path) -> Any:
@@ -90,9 +92,9 @@ def _save(path: Path, content: Any) -> None:
 
 
 def main() -> None:
-    job = BuildJob(**json.load(sys.stdin))
+    request = BuildRequest(**json.load(sys.stdin))
     try:
-        build(importlib.import_module(job.package), job)
+        build(importlib.import_module(request.package), request)
     except Exception as error:  # TensorRT raises TypeError, ValueError and RuntimeError.
         print(error if isinstance(error, TriptychError) else repr(error), flush=True)
         os._exit(1)

@@ -37,7 +37,8 @@ def installed_tensorrt(gpu: str | None) -> str:
         unable["tensorrt"] = "tensorrt builds only on a GPU"
     elif torch.cuda.get_device_capability()[0] not in _RTX_GENERATIONS:
         unable["tensorrt_rtx"] = f"tensorrt-rtx has no target for {gpu}"
-    if not (usable := [package for package in installed if package not in unable]):
+    usable = [package for package in installed if package not in unable]
+    if not usable:
         reason = unable[installed[0]] if installed else "TensorRT is not installed"
         raise TriptychError(
             f"{reason}: pip install 'triptych[tensorrt]' on the machine that will serve, or "
@@ -72,16 +73,16 @@ def build_engine(path: Path, ranges: Sequence[Range], exact: bool, build: Build)
     assert build.tensorrt
     plan = path.with_suffix(layout.ENGINE_SUFFIX)
     machine = re.sub(r"[^\w.]+", "-", f"{build.tensorrt} {build.gpu or 'any'}")
-    job = builder.BuildJob(
-        build.tensorrt.partition(" ")[0],
-        str(path),
-        str(plan),
-        profiles_for(path, ranges),
-        exact,
-        str(cache_folder() / "tensorrt-timings" / f"{machine}.cache"),
+    request = builder.BuildRequest(
+        package=build.tensorrt.partition(" ")[0],
+        onnx=str(path),
+        plan=str(plan),
+        profiles=profiles_for(path, ranges),
+        exact=exact,
+        timing_cache=str(cache_folder() / "tensorrt-timings" / f"{machine}.cache"),
     )
     say(f"Building {plan.name} with {build.tensorrt}")
-    status, output = _run_builder(job, plan.name)
+    status, output = _run_builder(request, plan.name)
     if status < 0:
         output = f"it crashed ({signal.strsignal(-status)}). {output}"
     if status:
@@ -89,9 +90,9 @@ def build_engine(path: Path, ranges: Sequence[Range], exact: bool, build: Build)
     return plan
 
 
-def _run_builder(job: builder.BuildJob, name: str) -> tuple[int, str]:
+def _run_builder(request: builder.BuildRequest, name: str) -> tuple[int, str]:
     start = time.monotonic()
-    message: str | None = json.dumps(dataclasses.asdict(job))
+    message: str | None = json.dumps(dataclasses.asdict(request))
     with subprocess.Popen(
         [sys.executable, "-P", "-m", builder.__name__],
         stdin=subprocess.PIPE,

@@ -74,7 +74,8 @@ def _port(value: onnx.ValueInfoProto) -> Port:
 def _widened(model: onnx.ModelProto) -> onnx.ModelProto:
     # Strict, so that a graph that mixes types is refused here as TensorRT would refuse it.
     model = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    graph, nodes = model.graph, []
+    graph = model.graph
+    nodes = []
     values = [*graph.input, *graph.value_info, *graph.output]
     types = {value.name: value.type.tensor_type.elem_type for value in values}
 
@@ -84,7 +85,8 @@ def _widened(model: onnx.ModelProto) -> onnx.ModelProto:
 
     for weight in graph.initializer:
         if weight.data_type in _HALVES:
-            name, weight.name = weight.name, f"{weight.name}.stored"
+            name = weight.name
+            weight.name = f"{name}.stored"
             add("Cast", [weight.name], name, to=TensorProto.FLOAT)
     for node in graph.node:
         name = node.output[0]

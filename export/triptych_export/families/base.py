@@ -14,8 +14,8 @@ from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import Manifest, Measurement, Origin, TextSpec, VisionSpec
 from triptych_export import STARTER, STARTER_FOLDER
 from triptych_export.checkpoint import Checkpoint, open_checkpoint
+from triptych_export.components import Component
 from triptych_export.gate.prompts import PromptCase, text_cases
-from triptych_export.parts import Part
 from triptych_export.poolers.colbert import refuse_colbert
 from triptych_export.poolers.pooler import Body, PoolerOptions
 from triptych_export.revisions import checkpoint_revision
@@ -107,12 +107,12 @@ class SourceModel(ABC):
         """`shared` has the fields that do not depend on the family."""
 
     @abstractmethod
-    def parts(self, destination: Destination) -> list[Part]:
+    def components(self, destination: Destination) -> list[Component]:
         """In the order in which their precisions are chosen."""
 
     @abstractmethod
     def checks(self, text: str | None = None, images: Sequence[Image] = ()) -> list[Check]:
-        """One for each of `parts`. Without a text or images, the gate takes its own samples."""
+        """One for each of `components`. Without a text or images, the gate takes its own samples."""
 
     def prompt_cases(
         self, manifest: Manifest, load_options: dict[str, Any]

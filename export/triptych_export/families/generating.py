@@ -10,11 +10,11 @@ from triptych_contract import layout
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import GeneratorManifest, LanguageSpec
 from triptych_export import language_models
+from triptych_export.components import Component, LanguageComponent, VisionSide
 from triptych_export.families.base import Check, Destination, Source, SourceModel
 from triptych_export.gate import reference
 from triptych_export.gate.checks import Gate, VisionReference
 from triptych_export.language_models import LanguageModel
-from triptych_export.parts import LanguagePart, Part, VisionSide
 from triptych_export.poolers.pooler import Body
 from triptych_export.sampling_defaults import read_sampling_defaults
 from triptych_export.targets import Target
@@ -61,9 +61,9 @@ class GeneratingModel(SourceModel):
         self.language_model.check_runtime(layout.runtime_of(manifest, "language_model"))
         return manifest
 
-    def parts(self, destination: Destination) -> list[Part]:
+    def components(self, destination: Destination) -> list[Component]:
         vision = self.vision_side(destination)
-        language = LanguagePart(
+        language = LanguageComponent(
             self.language_model, vision, destination.repository, destination.manifest
         )
         return [vision, language] if vision else [language]

@@ -69,24 +69,30 @@ class Gate:
             token_embeds = language_model.network.weight("tokens.weight")
             self._before_image = token_embeds[[self._spec.bos_id or 0]]
             self._after_image = Sample(self._after_image.ids[1:])
-        self._image_rows: dict[object, list[Tensor]] = {}
+        self._image_embeds: dict[object, list[Tensor]] = {}
         self._their_batches: dict[int, list[Answer]] = {}
 
     @torch.no_grad()
     def language(self, repository: Path, manifest: Manifest) -> list[Measurement]:
         limits = manifest.quantization["language_model"].limits
         # First, so that the vision graphs have left the device when the cache is made.
-        image_rows = self._our_image_rows(repository, manifest) if manifest.vision else []
+        image_embeds = self._our_image_embeds(repository, manifest) if manifest.vision else []
         judged_answers = [one.judged(limits.exact) for one in self._their_answers]
         cases = list(zip(self._samples, judged_answers, strict=True))
         runner = LanguageRunner(repository, manifest)
-        next_tokens, own, read = compare.NextTokens(), [], []
-        for (ids, cut), theirs in track(cases, "Comparing the language model with transformers"):
+        next_tokens = compare.NextTokens()
+        own = []  # The decoder's hidden states: ours and theirs.
+        read = []  # The same for the network that reads the prompt, which embeddings come from.
+        for (ids, num_source), theirs in track(
+            cases, "Comparing the language model with transformers"
+        ):
             judged = ids[: len(theirs.hidden)]
-            hidden, logits = runner.read(Sample(judged, cut))
-            next_tokens.add(logits[:-1], theirs.logits[:-1], judged[cut + 1 :])
-            own.append((hidden[cut:], theirs.hidden[cut:]))
-            read.append((hidden[:cut], theirs.hidden[:cut]) if cut else own[-1])
+            hidden, logits = runner.read(Sample(judged, num_source))
+            next_tokens.add(logits[:-1], theirs.logits[:-1], judged[num_source + 1 :])
+            own.append((hidden[num_source:], theirs.hidden[num_source:]))
+            read.append(
+                (hidden[:num_source], theirs.hidden[:num_source]) if num_source else own[-1]
+            )
         found = next_tokens.measurements(limits)
         found.append(compare.relative_error("hidden states", *_sides(own), limits))
         if self._spec.reads_source:
@@ -98,8 +104,8 @@ class Gate:
         found += self._in_a_mixed_batch(runner, limits)
         if limits.exact or manifest.runtime_spec.uses_gpu:
             found.append(self._greedy_text(runner, limits))
-        if image_rows:
-            images = [rows.numpy() for rows in self._led(image_rows)]
+        if image_embeds:
+            images = [rows.numpy() for rows in self._as_prefixes(image_embeds)]
             after = runner.read_together([self._after_image] * len(images), images)
             limits = limits_for(manifest.quantization.values())
             found.append(_states("image to hidden states", after, self._after_their_images, limits))
@@ -108,27 +114,28 @@ class Gate:
     @torch.no_grad()
     def vision(self, repository: Path, manifest: Manifest) -> list[Measurement]:
         """Also judges what the language model, which can magnify errors, makes of the rows."""
-        ours = self._our_image_rows(repository, manifest)
+        ours = self._our_image_embeds(repository, manifest)
         limits = limits_for(_vision_specs(manifest))
         after = [one.hidden for one in self._their_states(ours)]
         return [
-            compare.relative_error("image rows", ours, self._their_image_rows, limits),
+            compare.relative_error("image rows", ours, self._their_image_embeds, limits),
             _states("image rows, once read", after, self._after_their_images, limits),
         ]
 
-    def _our_image_rows(self, repository: Path, manifest: Manifest) -> list[Tensor]:
+    def _our_image_embeds(self, repository: Path, manifest: Manifest) -> list[Tensor]:
         key = manifest.runtime, repository, *_vision_specs(manifest)
-        if key not in self._image_rows:
+        if key not in self._image_embeds:
             found = running.image_rows(repository, manifest, self._images)
-            self._image_rows = {key: list(map(torch.from_numpy, found))}
-        return self._image_rows[key]
+            self._image_embeds = {key: list(map(torch.from_numpy, found))}
+        return self._image_embeds[key]
 
     def _in_a_mixed_batch(self, runner: LanguageRunner, limits: GateLimits) -> list[Measurement]:
         """One long text, read in chunks while short ones start, decode and end beside it.
 
         Several sequences take other kernels than one, and so does each length of attention.
         """
-        windows, count = self._windows, max(2, runner.max_sequences)
+        windows = self._windows
+        count = max(2, runner.max_sequences)
         length = min(MAX_TOKENS, most_tokens(self._spec))
         longest = [token for window in windows for token in window][:length]
         short = (windows[n % len(windows)][: 11 + 3 * (n % 7)] for n in range(1, count))
@@ -145,20 +152,24 @@ class Gate:
             compare.relative_error("at long context", [ours[0][far]], [judged[far]], limits),
         ]
 
-    def _their_states(self, image_rows: list[Tensor]) -> list[Answer]:
-        texts = [self._after_image] * len(image_rows)
-        return answers(self._model, texts, self._led(image_rows))
+    def _their_states(self, image_embeds: list[Tensor]) -> list[Answer]:
+        texts = [self._after_image] * len(image_embeds)
+        return answers(self._model, texts, self._as_prefixes(image_embeds))
 
-    def _led(self, image_rows: list[Tensor]) -> list[Tensor]:
-        room = self._spec.context_tokens - len(self._after_image.ids)
-        return [torch.cat([self._before_image, rows])[:room] for rows in image_rows]
+    def _as_prefixes(self, image_embeds: list[Tensor]) -> list[Tensor]:
+        """Each image with what goes before it, cut to fit the context."""
+        capacity = self._spec.context_tokens - len(self._after_image.ids)
+        return [torch.cat([self._before_image, rows])[:capacity] for rows in image_embeds]
 
     def _greedy_text(self, runner: LanguageRunner, limits: GateLimits) -> Measurement:
         half = most_tokens(self._spec) // 2
         prompts = [as_sample(self._spec, ids[: min(16, half)]) for ids in self._windows[:2]]
         count = min(_GREEDY_TOKENS, half)
         ours = runner.greedy(prompts, count)
-        whole = [Sample(ids + new[:-1], cut) for (ids, cut), new in zip(prompts, ours, strict=True)]
+        whole = [
+            Sample(ids + new[:-1], num_source)
+            for (ids, num_source), new in zip(prompts, ours, strict=True)
+        ]
         theirs = [one.logits[-count:] for one in answers(self._model, whole, logits=True)]
         return compare.greedy_text(ours, theirs, limits)
 
@@ -177,10 +188,10 @@ class Gate:
 
     @cached_property
     def _after_their_images(self) -> list[Answer]:
-        return self._their_states(self._their_image_rows)
+        return self._their_states(self._their_image_embeds)
 
     @cached_property
-    def _their_image_rows(self) -> list[Tensor]:
+    def _their_image_embeds(self) -> list[Tensor]:
         assert self._vision
         return self._vision.image_embeds(self._whole_model, self._images)
 

@@ -14,6 +14,14 @@ RELATIVE_ERROR = "relative L2 error"
 CLASS_GAP = "classes and scores: largest difference"
 
 
+def at_most(name: str, value: float, limit: float) -> Measurement:
+    return Measurement(name=name, value=value, bound="at most", limit=limit)
+
+
+def at_least(name: str, value: float, limit: float) -> Measurement:
+    return Measurement(name=name, value=value, bound="at least", limit=limit)
+
+
 def relative_error(
     name: str, ours: Sequence[Tensor], theirs: Sequence[Tensor], limits: GateLimits
 ) -> Measurement:
@@ -25,18 +33,16 @@ def relative_error(
         [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(ours, theirs, strict=True)]
     )
     error = _number(errors.max() if limits.exact else errors.square().mean().sqrt())
-    return Measurement(f"{name}: {RELATIVE_ERROR}", error, "at most", limits.relative_error)
+    return at_most(f"{name}: {RELATIVE_ERROR}", error, limit=limits.relative_error)
 
 
 def classes(ours: Tensor, theirs: Tensor, limits: GateLimits) -> list[Measurement]:
     """Probabilities or scores, [rows, labels]."""
     gap = _number((ours - theirs).abs().max())
-    found = [Measurement(CLASS_GAP, gap, "at most", limits.class_gap)]
+    found = [at_most(CLASS_GAP, gap, limit=limits.class_gap)]
     if not limits.exact and ours.shape[1] > 1:
         share = float((ours.argmax(1) == theirs.argmax(1)).double().mean())
-        found.append(
-            Measurement("classes: same top choice", share, "at least", limits.same_top_class)
-        )
+        found.append(at_least("classes: same top choice", share, limit=limits.same_top_class))
     return found
 
 
@@ -50,23 +56,23 @@ def greedy_text(
     if limits.exact:
         same = [a == b.argmax(-1).tolist() for a, b in zip(ours, theirs, strict=True)]
         share = sum(same) / len(same)
-        return Measurement("greedy text: share of prompts the same", share, "at least", 1.0)
-    logits, tokens = torch.cat([*theirs]), torch.tensor(ours).view(-1, 1)
+        return at_least("greedy text: share of prompts the same", share, limit=1.0)
+    logits = torch.cat([*theirs])
+    tokens = torch.tensor(ours).view(-1, 1)
     loss = _number((logits.amax(-1, keepdim=True) - logits.gather(1, tokens)).mean())
-    return Measurement(
-        "greedy text: mean log-probability lost", loss, "at most", limits.greedy_logprob_loss
-    )
+    return at_most("greedy text: mean log-probability lost", loss, limit=limits.greedy_logprob_loss)
 
 
 @dataclass
 class NextTokens:
     """Compares next-token distributions, a window of text at a time."""
 
-    _columns: list[Tensor] = field(default_factory=list)
+    _per_token: list[Tensor] = field(default_factory=list)
 
     def add(self, ours: Tensor, theirs: Tensor, following: Sequence[int]) -> None:
         """Logits [tokens, vocab], and the token that really came next after each row."""
-        log_ours, log_theirs = ours.log_softmax(-1), theirs.log_softmax(-1)
+        log_ours = ours.log_softmax(-1)
+        log_theirs = theirs.log_softmax(-1)
         real = torch.arange(len(following)), torch.tensor(following)
         # Rounding can shift a whole row of large logits, which changes no probability. Only
         # `repetition_penalty` sees the shift, so it has a wider limit of its own.
@@ -79,36 +85,30 @@ class NextTokens:
             (ours.argmax(-1) == theirs.argmax(-1)).float(),
             log_theirs[real] - log_ours[real],
         ]
-        self._columns.append(torch.stack(per_token))
+        self._per_token.append(torch.stack(per_token))
 
     def measurements(self, limits: GateLimits) -> list[Measurement]:
-        gap, shift, divergence, same, extra_loss = torch.cat(self._columns, dim=1).double()
+        gap, shift, divergence, same, extra_loss = torch.cat(self._per_token, dim=1).double()
         if limits.exact:
             return [
-                Measurement(
+                at_most(
                     "centred logits: largest difference",
                     _number(gap.max()),
-                    "at most",
-                    limits.centred_logit_gap,
+                    limit=limits.centred_logit_gap,
                 ),
-                Measurement(
+                at_most(
                     "mean logit: largest difference",
                     _number(shift.max()),
-                    "at most",
-                    limits.mean_logit_gap,
+                    limit=limits.mean_logit_gap,
                 ),
             ]
         perplexity = _number(extra_loss.mean().expm1().abs())
         return [
-            Measurement(
-                "next token: mean KL", _number(divergence.mean()), "at most", limits.mean_kl
+            at_most("next token: mean KL", _number(divergence.mean()), limit=limits.mean_kl),
+            at_least(
+                "next token: same top choice", float(same.mean()), limit=limits.same_top_token
             ),
-            Measurement(
-                "next token: same top choice", float(same.mean()), "at least", limits.same_top_token
-            ),
-            Measurement(
-                "perplexity: relative change", perplexity, "at most", limits.perplexity_change
-            ),
+            at_most("perplexity: relative change", perplexity, limit=limits.perplexity_change),
         ]
 
 

@@ -11,15 +11,15 @@ from triptych_export.gate.texts import Sample
 from triptych_export.progress import track
 
 # Samples of one shape go together, since a large reference reads its weights again for each pass.
-_MOST_ROWS = 2048
+_MOST_TOKENS = 2048
 # Between two experts' logits: a few times what fp32's rounding moves them by.
 _TIE = 1e-5
 
 
 class Answer(NamedTuple):
-    """`hidden` has every row, an encoder's first. `logits` has the decoder's, if asked for.
+    """`hidden` has every token's, an encoder's first. `logits` has the decoder's, if asked for.
 
-    `num_sure` rows come before the first one at which two experts are tied.
+    `num_sure` tokens come before the first one at which two experts are tied.
     """
 
     hidden: Tensor
@@ -27,7 +27,7 @@ class Answer(NamedTuple):
     num_sure: int
 
     def judged(self, exact: bool) -> "Answer":
-        """At a tie both experts are right, and fp32's limits leave no room for the difference."""
+        """At a tie both experts are right, and fp32's limits do not allow for the difference."""
         count = max(2, self.num_sure) if exact else len(self.hidden)
         return Answer(self.hidden[:count], self.logits[:count], self.num_sure)
 
@@ -42,7 +42,7 @@ def answers(
         alike[len(one.ids) + (len(images[index]) if images else 0), one.num_source].append(index)
     batches = []
     for (length, _), indices in alike.items():
-        size = max(1, _MOST_ROWS // length)
+        size = max(1, _MOST_TOKENS // length)
         batches += [indices[first : first + size] for first in range(0, len(indices), size)]
     found: dict[int, Answer] = {}
     for batch in track(batches, "Running the reference language model"):

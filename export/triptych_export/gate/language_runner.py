@@ -1,5 +1,6 @@
 """The gate's texts through the server's own engine: its scheduler, cache, batches and sampler."""
 
+import math
 from collections.abc import Sequence as Items
 from pathlib import Path
 
@@ -38,23 +39,27 @@ class _Reading(Job):
     """
 
     def __init__(
-        self, sample: Sample, image_rows: Floats | None, spec: LanguageSpec, logits: bool
+        self, sample: Sample, image_embeds: Floats | None, spec: LanguageSpec, logits: bool
     ) -> None:
-        images, num_image_rows = {}, 0
-        if image_rows is not None:
-            images, num_image_rows = {image_digest(image_rows): image_rows}, len(image_rows)
+        images = {}
+        num_image_embeds = 0
+        if image_embeds is not None:
+            images = {image_digest(image_embeds): image_embeds}
+            num_image_embeds = len(image_embeds)
         super().__init__(Collector(), images)
-        self._token_ids = [*[0] * num_image_rows, *sample.ids]
-        self._source_length = num_image_rows + sample.num_source if sample.num_source else 0
+        self._token_ids = [*[0] * num_image_embeds, *sample.ids]
+        self._source_length = num_image_embeds + sample.num_source if sample.num_source else 0
         length = len(self._token_ids)
-        num_prompt = max(1, num_image_rows, self._source_length + 1, length - _DECODED_TOKENS)
+        num_prompt = max(1, num_image_embeds, self._source_length + 1, length - _DECODED_TOKENS)
         prompt = Prompt(
             self._token_ids[:num_prompt],
-            tuple(ImageSpan(0, num_image_rows, digest) for digest in images),
+            tuple(ImageSpan(0, num_image_embeds, digest) for digest in images),
             source_length=self._source_length,
         )
         sequence: Sequence[Job] = Sequence(self, prompt, max_new_tokens=length - num_prompt + 1)
-        sequence.wanted_from, sequence.wants_logits, sequence.wants_hidden = 0, logits, True
+        sequence.wanted_from = 0
+        sequence.wants_logits = logits
+        sequence.wants_hidden = True
         self.first_sequences = [sequence]
         self.hidden = np.full((length, spec.width), np.nan, np.float32)
         num_logits = length - self._source_length if logits else 0
@@ -79,7 +84,8 @@ class _Reading(Job):
 class LanguageRunner:
     def __init__(self, repository: Path, manifest: Manifest) -> None:
         """On a GPU it has the export's own limits, which shows that its cache and graphs fit."""
-        stored, changes = settings_for(manifest), {}
+        stored = settings_for(manifest)
+        changes = {}
         if not (gpu_name() and manifest.runtime_spec.uses_gpu):
             changes["max_batch_sequences"] = min(
                 stored.batching.max_batch_sequences, _CPU_SEQUENCES
@@ -100,15 +106,15 @@ class LanguageRunner:
         return torch.from_numpy(job.hidden), torch.from_numpy(job.logits)
 
     def read_together(self, samples: Items[Sample], images: Items[Floats] = ()) -> list[Tensor]:
-        """Each one's hidden states. They join in waves, so prompts and decoding share steps."""
+        """Each one's hidden states. They join in groups, so prompts and decoding share steps."""
         jobs = [
             _Reading(sample, images[index] if images else None, self._spec, logits=False)
             for index, sample in enumerate(samples)
         ]
-        wave = -(-len(jobs) // _CPU_SEQUENCES)
+        group_size = math.ceil(len(jobs) / _CPU_SEQUENCES)
         for index, job in enumerate(jobs, 1):
             self._engine.add(job)
-            if index % wave == 0:
+            if index % group_size == 0:
                 self._engine.step()
         run_to_the_end(self._engine, [])
         return [torch.from_numpy(job.hidden) for job in jobs]

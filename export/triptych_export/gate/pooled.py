@@ -24,7 +24,8 @@ Outputs = Mapping[str, Sequence[Tensor]]
 def pooled_measurements(
     repository: Path, manifest: Manifest, ours: Outputs, theirs: Outputs, limits: GateLimits
 ) -> list[Measurement]:
-    spec, head = manifest.pooler, manifest.pooler.head
+    spec = manifest.pooler
+    head = manifest.pooler.head
     in_fp32 = replace(spec, head=head and replace(head, dtype="fp32"))
     sides = [
         (ours, Heads.load(repository, manifest)),

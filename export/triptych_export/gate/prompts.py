@@ -28,7 +28,7 @@ from triptych_contract.manifest import (
 )
 from triptych_contract.settings import Settings
 from triptych_export.checkpoint import Checkpoint
-from triptych_export.gate import streamed
+from triptych_export.gate import compare, streamed
 from triptych_export.progress import say
 
 TEXTS = (
@@ -66,9 +66,10 @@ def prompt_ids(
 ) -> Measurement:
     """The cases are `text_cases`, unless the family makes its own."""
     make_cases = make_cases or partial(text_cases, checkpoint)
-    context = Context(repository, manifest, Settings(), _no_other_stage)
+    context = Context(repository, manifest, Settings(), call=_no_other_stage)
     tokenizer = context.load_tokenizer()
-    prompts, chat = Prompts(context, tokenizer), Chat(context, tokenizer)
+    prompts = Prompts(context, tokenizer)
+    chat = Chat(context, tokenizer)
 
     def read(request: Tensors) -> Item:
         inputs = chat.as_prompt(Inputs(request, context.settings), add_generation_prompt=True)
@@ -96,7 +97,7 @@ def prompt_ids(
     # The server refuses an id that the network has no row for.
     cases = [one for one in cases if max(one.ids, default=0) < manifest.language.vocab_size]
     share = sum(map(agrees, cases)) / max(1, len(cases))
-    return Measurement("prompt ids: share the same", share, "at least", 1.0)
+    return compare.at_least("prompt ids: share the same", share, limit=1.0)
 
 
 def _no_other_stage(role: str, request: Tensors) -> NoReturn:

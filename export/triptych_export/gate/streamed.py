@@ -14,7 +14,7 @@ from triptych_export.checkpoint import Checkpoint
 from triptych_export.weights import WeightFiles
 
 MOST_RESIDENT_BYTES = 2 * 2**30
-_TIED = ("lm_head", "shared", "embed_tokens", "wte")
+_TIED = ("wte", "embed_tokens", "shared", "lm_head")
 _BODIES = ("model.", "transformer.")
 
 
@@ -81,6 +81,11 @@ def cannot_load(checkpoint: Checkpoint, error: Exception) -> TriptychError:
 
 def _key(name: str, files: WeightFiles) -> str:
     """A checkpoint may lack the body's prefix, and keeps tied weights under any of their names."""
-    bare = (name.replace(body, "", 1) for body in _BODIES)
-    tied = (k for end in _TIED[::-1] for k in files.entries if f".{k}".endswith(f".{end}.weight"))
-    return next(key for keys in ([name], bare, tied) for key in keys if key in files.entries)
+    for key in (name, *(name.replace(body, "", 1) for body in _BODIES)):
+        if key in files.entries:
+            return key
+    for table in _TIED:
+        for key in files.entries:
+            if f".{key}".endswith(f".{table}.weight"):
+                return key
+    raise TriptychError(f"the gate's reference needs the weight {name}, which the checkpoint lacks")

@@ -26,7 +26,8 @@ def most_tokens(spec: LanguageSpec) -> int:
 
 def token_windows(model: LanguageModel, text: str) -> list[list[int]]:
     """The text's first tokens, cut to fit the model. Each has a BOS if the tokenizer adds one."""
-    spec, tokenizer = model.spec, model.tokenizer
+    spec = model.spec
+    tokenizer = model.tokenizer
     ids = tokenizer.encode(text[: 40 * MAX_TOKENS], add_special_tokens=False).ids
     ids = [token for token in ids if token < spec.vocab_size][:MAX_TOKENS]
     lead = [token for token in tokenizer.encode("").ids[:1] if token == spec.bos_id]
@@ -38,7 +39,7 @@ def token_windows(model: LanguageModel, text: str) -> list[list[int]]:
 
 
 def as_sample(spec: LanguageSpec, ids: list[int]) -> Sample:
-    """An encoder gets the first half, so its decoder has some text to copy and some to guess."""
+    """An encoder gets the first half, so its decoder has some text to copy and some to predict."""
     if spec.decoder_start_id is None:
         return Sample(ids)
     source = [*ids[: len(ids) // 2], *spec.eos_ids[:1]]

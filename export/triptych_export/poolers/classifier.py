@@ -23,7 +23,7 @@ def head_task(config: dict[str, Any]) -> str | None:
     return next((t for n in names for end, t in _TASKS.items() if str(n).endswith(end)), None)
 
 
-def guess_task(config: dict[str, Any], unread: Collection[str]) -> str | None:
+def infer_task(config: dict[str, Any], unread: Collection[str]) -> str | None:
     """For a checkpoint that holds a classifier's weights and does not name a class of that kind."""
     names = " ".join(map(str, config.get("architectures") or []))
     if "MultipleChoice" in names or not any(re.match(_ANY_HEAD, key) for key in unread):
@@ -72,8 +72,9 @@ def _activation(checkpoint: Checkpoint, config: dict[str, Any], count: int) -> s
 
 def read_linear_head(checkpoint: Checkpoint) -> tuple[Head, dict[str, Floats]]:
     """From a GPT-2 classifier, or a folder that holds a config and nothing but such a head."""
-    config, files = checkpoint.json("config.json"), WeightFiles.in_folder(checkpoint.with_weights())
-    keys = {found[2]: key for key in files.entries if (found := re.fullmatch(HEAD_KEYS, key))}
+    config = checkpoint.json("config.json")
+    files = WeightFiles.in_folder(checkpoint.with_weights())
+    keys = {key.rpartition(".")[2]: key for key in files.entries if re.fullmatch(HEAD_KEYS, key)}
     entry = find_entry(config.get("model_type"))
     in_own_network = entry is not None and Task.CLASSIFY in entry.tasks
     alone = in_own_network or len(keys) == len(files.entries)

@@ -58,9 +58,11 @@ class Pooler:
 
 
 def read_pooler(checkpoint: Checkpoint, body: Body, options: PoolerOptions) -> Pooler:
-    modules, config = read_modules(checkpoint), checkpoint.json("config.json")
+    modules = read_modules(checkpoint)
+    config = checkpoint.json("config.json")
     sentence = checkpoint.json("config_sentence_transformers.json")
-    head, weights = body.head, modules.weights
+    head = body.head
+    weights = modules.weights
     if options.head or (head_task(config) and not head):
         head, more = read_linear_head(open_checkpoint(options.head) if options.head else checkpoint)
         weights |= more

@@ -97,22 +97,31 @@ def _pooling(values: dict[str, Any], where: str) -> str:
 
 
 def _add_dense(found: Modules, folder: Path, where: str) -> None:
-    values, files = read_json(folder / "config.json"), WeightFiles.in_folder(folder)
+    values = read_json(folder / "config.json")
+    files = WeightFiles.in_folder(folder)
     if (
         found.pooling
         and values.get("module_input_name", "sentence_embedding") != "sentence_embedding"
     ):
         raise TriptychError(f"{where} does not read the pooled vector, which is not implemented")
-    name, residual = f"projector.{len(found.projector)}", bool(values.get("use_residual"))
-    out_width, in_width = shape = values.get("out_features", 0), values.get("in_features", 0)
+    name = f"projector.{len(found.projector)}"
+    residual = bool(values.get("use_residual"))
+    in_width = values.get("in_features", 0)
+    out_width = values.get("out_features", 0)
+    shape = (out_width, in_width)
     wanted: dict[str, tuple[int, ...]] = {"linear.weight": shape}
     if values.get("bias", True):
         wanted["linear.bias"] = (out_width,)
     if residual and in_width != out_width:
         wanted["residual.weight"] = shape
-    if (stored := {key: entry.shape for key, entry in files.entries.items()}) != wanted:
+    stored = {key: entry.shape for key, entry in files.entries.items()}
+    if stored != wanted:
         raise TriptychError(f"{where} has the weights {stored}, and its config calls for {wanted}")
     parts = {"linear.weight": "weight", "linear.bias": "bias", "residual.weight": "residual"}
     found.weights |= {f"{name}.{parts[key]}": files.read(key).numpy() for key in wanted}
     activation = activation_named(values.get("activation_function", "torch.nn.Tanh"), where)
-    found.projector.append(Dense(name, in_width, out_width, activation, residual))
+    found.projector.append(
+        Dense(
+            name, in_width=in_width, out_width=out_width, activation=activation, residual=residual
+        )
+    )

@@ -75,7 +75,8 @@ def _clutter(seed: int) -> Image.Image:
     draw = ImageDraw.Draw(image)
     for _ in range(8 * 3**seed):
         x, y, red, green, blue = random.integers(0, [_SIDE, _SIDE, 256, 256, 256]).tolist()
-        radius, corners = random.uniform(8, 160 / (1 + seed)), int(random.integers(3, 9))
+        radius = random.uniform(8, 160 / (1 + seed))
+        corners = int(random.integers(3, 9))
         draw.regular_polygon((x, y, radius), corners, x, (red, green, blue))
     return image.filter(ImageFilter.GaussianBlur(seed % 2))
 

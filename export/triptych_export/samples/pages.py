@@ -11,8 +11,10 @@ _LINES = 40
 
 
 def page(size: tuple[int, int], text: str, figure: Image.Image) -> Image.Image:
-    image, (width, height) = Image.new("RGB", size, "white"), size
-    letter, side = max(4, height // _LINES), max(1, min(size) // 3)
+    image = Image.new("RGB", size, "white")
+    width, height = size
+    letter = max(4, height // _LINES)
+    side = max(1, min(size) // 3)
     lines = textwrap.wrap(text[: _LINES * width], max(1, 2 * width // letter))[:_LINES]
     font = ImageFont.load_default(letter * 0.8)
     ImageDraw.Draw(image).multiline_text((letter, letter), "\n".join(lines), "black", font)

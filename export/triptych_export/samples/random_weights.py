@@ -16,7 +16,14 @@ from triptych_models.families import flow, gpt2, llama, opt, qformer, sam, vit
 from triptych_models.weight_map import WeightMap
 
 VIT_G = vit.VIT_G
-OPT_2_7B = gpt2.Gpt2Config(50304, 2048, 2560, 32, 32, activation_function="relu")
+OPT_2_7B = gpt2.Gpt2Config(
+    vocab_size=50304,
+    n_positions=2048,
+    n_embd=2560,
+    n_layer=32,
+    n_head=32,
+    activation_function="relu",
+)
 LLAMA_1B = llama.LlamaConfig(
     vocab_size=128256,
     max_position_embeddings=131072,
@@ -40,7 +47,15 @@ DEEPENCODER = (
         qkv_bias=True,
     ),
 )
-DEEPSEEK_3B = llama.LlamaConfig(129280, 8192, 1280, 6848, 12, 10, sparse_layers=range(1, 12))
+DEEPSEEK_3B = llama.LlamaConfig(
+    vocab_size=129280,
+    max_position_embeddings=8192,
+    hidden_size=1280,
+    intermediate_size=6848,
+    num_hidden_layers=12,
+    num_attention_heads=10,
+    sparse_layers=range(1, 12),
+)
 _TENSORS_PER_SHARD = 96
 _END = "<|endoftext|>"
 
@@ -134,7 +149,8 @@ def save_deepseek(
 
 def _save_tokenizer(folder: Path, vocab_size: int) -> dict[str, int]:
     """Gives the config's entries for its special tokens."""
-    end, letters = vocab_size - 1, sorted(pre_tokenizers.ByteLevel.alphabet())
+    end = vocab_size - 1
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens = [*letters, *(f"w{index}" for index in range(end - len(letters))), _END]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -153,7 +169,8 @@ def _save_weights(folder: Path, networks: Sequence[tuple[nn.Module, WeightMap]])
     shards = [keys[n : n + _TENSORS_PER_SHARD] for n in range(0, len(keys), _TENSORS_PER_SHARD)]
 
     def save_shard(number: int) -> None:
-        generator, tensors = torch.Generator().manual_seed(number), {}
+        generator = torch.Generator().manual_seed(number)
+        tensors = {}
         for key in shards[number]:
             is_scale = len(shapes[key]) == 1 and key.endswith("weight")
             drawn = torch.empty(shapes[key]).normal_(float(is_scale), 0.02, generator=generator)

@@ -10,7 +10,7 @@ from triptych_models.layers import ops
 from triptych_models.layers.rotary import Angles
 from triptych_models.weight_map import Stored, WeightMap, layer
 
-# The counts of image rows that there are queries for, and those queries' names.
+# The counts of image tokens that there are queries for, and those queries' names.
 _QUERIES = {144: "query_768", 256: "query_1024"}
 
 
@@ -23,25 +23,32 @@ class Flow(nn.Module):
     def __init__(self, config: FlowConfig) -> None:
         super().__init__()
         self.config = config
-        if (count := config.num_queries) not in _QUERIES:
+        count = config.num_queries
+        if count not in _QUERIES:
             raise TriptychError(
                 f"these sizes give {count} image tokens, and DeepEncoder V2 has queries only for "
                 "144 (a 768-pixel tile) and 256 (the 1024-pixel view)"
             )
         self.queries = ops.LearnedRows(count, config.hidden_size)
-        self.join, self.of_queries = ops.Join(1), ops.Rows(count)
+        self.join = ops.Join(1)
+        self.of_queries = ops.Rows(count)
         self.angles = Angles(config.frequencies(), 2 * count)
         # It has no weights, so all blocks share it and its mask.
-        heads = config.num_attention_heads, config.kv_heads, config.head_size
-        attention = ops.FlowAttention(*heads, count)
+        attention = ops.FlowAttention(
+            heads=config.num_attention_heads,
+            kv_heads=config.kv_heads,
+            head_size=config.head_size,
+            count=count,
+        )
         self.blocks = nn.ModuleList(
             llama.Block(config, attention) for _ in range(config.num_hidden_layers)
         )
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, features: Tensor) -> Tensor:
-        """[images, rows, width] -> the queries' outputs, in the same shape."""
-        x, cos_sin = self.join(features, self.queries(features)), self.angles()
+        """[images, tokens, width] -> the queries' outputs, in the same shape."""
+        x = self.join(features, self.queries(features))
+        cos_sin = self.angles()
         for block in self.blocks:
             x = block(x, cos_sin)
         queries: Tensor = self.norm(self.of_queries(x))
@@ -56,7 +63,7 @@ class PageProjection(nn.Module):
         self.join = ops.Join(1)
 
     def forward(self, queries: Tensor) -> Tensor:
-        """[pages, rows, width] -> [pages, rows + 1, language width], the separator last."""
+        """[pages, tokens, width] -> [pages, tokens + 1, language width], the separator last."""
         rows: Tensor = self.join(self.linear(queries), self.separator(queries))
         return rows
 

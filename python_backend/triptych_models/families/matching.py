@@ -44,7 +44,7 @@ class ImageBranch(nn.Module):
         self.projection = nn.Linear(config.hidden_size, config.image_text_hidden_size)
 
     def forward(self, features: Tensor) -> Tensor:
-        """[lines, rows, vision width] -> a vector for each query, [lines, queries, width]."""
+        """[batch, tokens, vision width] -> a vector for each query, [batch, queries, width]."""
         vectors: Tensor = self.projection(self.qformer(features))
         return vectors
 
@@ -60,7 +60,7 @@ class TextBranch(nn.Module):
         self.projection = nn.Linear(config.hidden_size, config.image_text_hidden_size)
 
     def forward(self, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
-        """ids [lines, columns] -> [lines, 1, width]."""
+        """ids [batch, tokens] -> [batch, 1, width]."""
         x = self.norm(self.words(ids, positions))
         for block in self.blocks:
             x = block(x, mask)
@@ -74,20 +74,25 @@ class Matcher(nn.Module):
     def __init__(self, config: MatchingConfig) -> None:
         super().__init__()
         self.config = config
-        count, width, layers = config.num_query_tokens, config.hidden_size, config.num_hidden_layers
+        count = config.num_query_tokens
+        width = config.hidden_size
+        layers = config.num_hidden_layers
         self.queries = ops.LearnedRows(count, width)
         self.words = _Words(config)
         self.norm = nn.LayerNorm(width, config.layer_norm_eps)
         self.blocks = nn.ModuleList(qformer.Block(config, index) for index in range(layers))
-        # Nothing reads the text's rows after the last self-attention.
+        # Nothing reads the text's tokens after the last self-attention.
         self.text = nn.ModuleList(qformer.Mlp(config) for _ in range(layers - 1))
-        self.join, self.of_queries, self.of_text = ops.Join(1), ops.Rows(0, count), ops.Rows(count)
-        # All the texts' queries look at the image as one line, so its keys are made once.
-        self.as_one, self.apart = ops.Reshape(1, -1, width), ops.Reshape(-1, count, width)
+        self.join = ops.Join(1)
+        self.of_queries = ops.Rows(0, count)
+        self.of_text = ops.Rows(count)
+        # All the texts' queries look at the image as one sequence, so its keys are made once.
+        self.as_one = ops.Reshape(1, -1, width)
+        self.apart = ops.Reshape(-1, count, width)
         self.verdict = nn.Linear(width, 2)
 
     def forward(self, ids: Tensor, positions: Tensor, mask: Tensor, features: Tensor) -> Tensor:
-        """features [1, rows, vision width] -> each query's logits, [lines, queries, 2]."""
+        """features [1, tokens, vision width] -> each query's logits, [batch, queries, 2]."""
         x = self.norm(self.join(self.queries(ids), self.words(ids, positions)))
         for block, text in zip(self.blocks, [*self.text, None], strict=True):
             assert isinstance(block, qformer.Block)

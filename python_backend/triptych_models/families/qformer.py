@@ -28,7 +28,8 @@ class QFormerConfig:
 class AttentionLayer(nn.Module):
     def __init__(self, config: QFormerConfig, source_width: int) -> None:
         super().__init__()
-        width, heads = config.hidden_size, config.num_attention_heads
+        width = config.hidden_size
+        heads = config.num_attention_heads
         self.query = nn.Linear(width, width)
         self.key = nn.Linear(source_width, width)
         self.value = nn.Linear(source_width, width)
@@ -82,7 +83,7 @@ class QFormer(nn.Module):
         self.blocks = nn.ModuleList(Block(config, i) for i in range(config.num_hidden_layers))
 
     def forward(self, features: Tensor) -> Tensor:
-        """[images, rows, vision width] -> [images, queries, width]."""
+        """[images, tokens, vision width] -> [images, queries, width]."""
         x: Tensor = self.norm(self.queries(features))
         for block in self.blocks:
             x = block(x, features)

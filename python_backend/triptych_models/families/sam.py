@@ -1,5 +1,6 @@
 """DeepEncoder V2's first half: SAM's ViT, its neck, and two convolutions that each halve it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -38,8 +39,8 @@ class SamConfig:
         return self.input_size // self.patch_size
 
     @property
-    def num_rows(self) -> int:
-        return (-(-self.side // 4)) ** 2
+    def num_tokens(self) -> int:
+        return math.ceil(self.side / 4) ** 2
 
     def window(self, index: int) -> int | None:
         return None if index in self.global_attn_indexes else self.window_size
@@ -48,7 +49,8 @@ class SamConfig:
 class Block(nn.Module):
     def __init__(self, config: SamConfig, window: int | None) -> None:
         super().__init__()
-        width, heads = config.hidden_size, config.num_attention_heads
+        width = config.hidden_size
+        heads = config.num_attention_heads
         self.attention_norm = nn.LayerNorm(width, config.layer_norm_eps)
         self.padding = planes.ZeroRow() if window else None
         self.qkv = nn.Linear(width, 3 * width)
@@ -71,7 +73,9 @@ class Sam(nn.Module):
     def __init__(self, config: SamConfig) -> None:
         super().__init__()
         self.config = config
-        width, side, neck = config.hidden_size, config.side, config.output_channels
+        width = config.hidden_size
+        side = config.side
+        neck = config.output_channels
         middle, last = config.downsample_channels
 
         def convolution(ins: int, outs: int, size: int, stride: int, side: int) -> nn.Module:
@@ -89,11 +93,11 @@ class Sam(nn.Module):
             convolution(neck, neck, 3, 1, side),
             nn.LayerNorm(neck, _NECK_EPS),
             convolution(neck, middle, 3, 2, side),
-            convolution(middle, last, 3, 2, -(-side // 2)),
+            convolution(middle, last, 3, 2, math.ceil(side / 2)),
         )
 
     def forward(self, pixel_values: Tensor) -> Tensor:
-        """[images, 3, size, size] -> [images, rows, width]."""
+        """[images, 3, size, size] -> [images, tokens, width]."""
         x = self.patches(pixel_values) + self.positions(pixel_values)
         for block in self.blocks:
             x = block(x)
@@ -117,7 +121,8 @@ def _by_pair(span: int, table: Tensor) -> Tensor:
 
 
 def weight_map(config: SamConfig) -> WeightMap:
-    trained, width = config.image_size // config.patch_size, config.hidden_size
+    trained = config.image_size // config.patch_size
+    width = config.hidden_size
     resize = partial(_resized_positions, config.side)
     parameters = {
         "positions.weight": Stored("pos_embed", shape=(1, trained, trained, width), convert=resize),
@@ -128,7 +133,9 @@ def weight_map(config: SamConfig) -> WeightMap:
     for index, key in ((0, "neck.0"), (2, "neck.2"), (4, "net_2"), (5, "net_3")):
         parameters[f"neck.{index}.conv.weight"] = Stored(f"{key}.weight")
     for index in range(config.num_hidden_layers):
-        ours, theirs, window = f"blocks.{index}", f"blocks.{index}", config.window(index)
+        ours = f"blocks.{index}"
+        theirs = f"blocks.{index}"
+        window = config.window(index)
         shape = 2 * (window or trained) - 1, width // config.num_attention_heads
         for name, key in (("by_line", "rel_pos_h"), ("by_column", "rel_pos_w")):
             parameters[f"{ours}.attention.{name}"] = Stored(

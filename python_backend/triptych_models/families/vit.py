@@ -1,4 +1,4 @@
-"""BLIP-2's vision tower, which is a ViT whose every row is kept."""
+"""BLIP-2's vision tower, which is a ViT that gives every token's features."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -23,13 +23,22 @@ class VitConfig:
 
 
 # What a BLIP-2 config means where it is silent.
-VIT_G = VitConfig(224, 14, 1408, 39, 16, 6144, layer_norm_eps=1e-6)
+VIT_G = VitConfig(
+    image_size=224,
+    patch_size=14,
+    hidden_size=1408,
+    num_hidden_layers=39,
+    num_attention_heads=16,
+    intermediate_size=6144,
+    layer_norm_eps=1e-6,
+)
 
 
 class Block(nn.Module):
     def __init__(self, config: VitConfig) -> None:
         super().__init__()
-        width, heads = config.hidden_size, config.num_attention_heads
+        width = config.hidden_size
+        heads = config.num_attention_heads
         self.attention_norm = nn.LayerNorm(width, config.layer_norm_eps)
         self.query = nn.Linear(width, width)
         self.key = nn.Linear(width, width)

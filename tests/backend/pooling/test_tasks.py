@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 
-import httpx
+import httpx2
 import numpy as np
 import pytest
 import torch
@@ -274,7 +274,7 @@ def test_asking_an_encoder_to_generate_names_the_families_that_do(poolers):
     with pytest.raises(InvalidRequest, match=reason):
         poolers.client.generate("cross", "a")
     with api_for(poolers.url) as url:
-        refusal = httpx.post(f"{url}/v1/completions", json={"model": "cross", "prompt": "a"})
+        refusal = httpx2.post(f"{url}/v1/completions", json={"model": "cross", "prompt": "a"})
     assert refusal.status_code == 400
     assert re.match(reason, refusal.json()["error"]["message"])
 

@@ -14,7 +14,7 @@ from triptych_contract.errors import RequestError, TriptychError
 from triptych_contract.manifest import Manifest, Measurement
 from triptych_contract.serving import settings_for
 from triptych_export import samples
-from triptych_export.families.any_encoder.opening import Encoder
+from triptych_export.families.any_encoder.opening import TextEncoder
 from triptych_export.gate import compare, running
 from triptych_export.gate.pooled import pooled_measurements
 from triptych_export.gate.texts import MAX_TOKENS
@@ -38,10 +38,11 @@ class _Collector:
 
 
 class EncoderGate:
-    def __init__(self, encoder: Encoder, text: str | None = None) -> None:
+    def __init__(self, encoder: TextEncoder, text: str | None = None) -> None:
         self._encoder = encoder
         text = (samples.prose() if text is None else text)[: 40 * MAX_TOKENS]
-        if not (sentences := samples.sentences(text)):
+        sentences = samples.sentences(text)
+        if not sentences:
             raise TriptychError("the text is empty, so nothing can be compared")
         # One long text, then sentences. A classifier also gets pairs, related and not.
         self._items = [encoder.tokens(text)]
@@ -49,8 +50,10 @@ class EncoderGate:
         for index, sentence in enumerate(sentences):
             if sum(len(item.ids) for item in self._items[1:]) >= MAX_TOKENS:
                 break
-            query = " ".join(sentences[index - index % 4 // 3].split()[:_QUERY_WORDS])
-            paired = pairs and index % 2
+            # Every other item is a pair, and every other pair's query is from another sentence.
+            paired = pairs and index % 2 == 1
+            about = sentences[index - 1] if index % 4 == 3 else sentence
+            query = " ".join(about.split()[:_QUERY_WORDS])
             self._items.append(
                 encoder.tokens(query, sentence) if paired else encoder.tokens(sentence)
             )
@@ -66,7 +69,8 @@ class EncoderGate:
             for n, one in enumerate(self._items)
             if len(one.ids) <= settings.limits.max_encoder_tokens
         ]
-        if not (items := [self._items[n] for n in kept]):
+        items = [self._items[n] for n in kept]
+        if not items:
             raise TriptychError(
                 "no sentence of the text fits the model, so nothing can be compared"
             )

@@ -17,7 +17,7 @@ from triptych_export import samples
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.families.any_encoder import probing
 from triptych_export.families.base import UnknownFamily
-from triptych_export.poolers.classifier import describe_head, guess_task, head_task
+from triptych_export.poolers.classifier import describe_head, head_task, infer_task
 from triptych_export.poolers.pooler import Body
 from triptych_export.poolers.sentence_folder import apply_lower_case
 from triptych_export.progress import say
@@ -31,7 +31,7 @@ _USUAL_CONTEXT = 512
 
 
 @dataclass(frozen=True)
-class Encoder:
+class TextEncoder:
     checkpoint: Checkpoint
     module: AnyEncoder
     tokenizer: Tokenizer
@@ -52,14 +52,15 @@ class Encoder:
         return Tokens(encoding.ids, encoding.type_ids)
 
 
-def open_encoder(checkpoint: Checkpoint, trust_remote_code: bool) -> Encoder:
+def open_encoder(checkpoint: Checkpoint, trust_remote_code: bool) -> TextEncoder:
     values = checkpoint.config()
     remote = _needs_remote_code(checkpoint, values, trust_remote_code)
     auto_class = _auto_class(checkpoint, values, head_task(values), remote)
     tokenizer, theirs = open_tokenizer(checkpoint, trust_remote_code)
     apply_lower_case(checkpoint, tokenizer)
     model, missing, unread = _load(checkpoint, auto_class, remote)
-    if not head_task(values) and (task := guess_task(values, unread)):
+    task = None if head_task(values) else infer_task(values, unread)
+    if task:
         say(f"It holds a head that its config does not name; taking that for the task {task}")
         auto_class = _auto_class(checkpoint, values, task, remote)
         model, missing, _ = _load(checkpoint, auto_class, remote)
@@ -71,7 +72,7 @@ def open_encoder(checkpoint: Checkpoint, trust_remote_code: bool) -> Encoder:
     inputs = ["input_ids", *(name for name in optional if name in taken)]
     task = AUTO_CLASSES[auto_class]
     encoder_only = not task and _needs_decoder_inputs(model)
-    module = AnyEncoder(model, inputs, bool(task), encoder_only)
+    module = AnyEncoder(model, inputs, has_head=bool(task), encoder_only=encoder_only)
     vocab_size = getattr(model.config, "vocab_size", None) or tokenizer.get_vocab_size()
     pad_ids = (getattr(model.config, "pad_token_id", None), theirs.pad_token_id, 0)
     pad_id = next(one for one in pad_ids if type(one) is int and 0 <= one < vocab_size)
@@ -79,8 +80,16 @@ def open_encoder(checkpoint: Checkpoint, trust_remote_code: bool) -> Encoder:
     context = _positions(model) or stated or _USUAL_CONTEXT
 
     say("Trying the model on sample text")
-    spec = EncoderSpec(inputs, pad_id, auto_class, remote, encoder_only)
-    probe = probing.Probe(module, tokenizer, samples.prose(), vocab_size, context)
+    spec = EncoderSpec(
+        inputs=inputs,
+        pad_id=pad_id,
+        auto_class=auto_class,
+        remote_code=remote,
+        encoder_only=encoder_only,
+    )
+    probe = probing.Probe(
+        module, tokenizer, samples.prose(), vocab_size=vocab_size, context=context
+    )
     try:
         _refuse_missing(checkpoint, missing, probe, spec)
         item = probe.item(9)
@@ -93,8 +102,17 @@ def open_encoder(checkpoint: Checkpoint, trust_remote_code: bool) -> Encoder:
         raise TriptychError(f"{checkpoint.source} does not run on text alone: {error!r}") from error
     head = describe_head(checkpoint, task, logits[0].shape[-1]) if task else None
     language = TextSpec(vocab_size=vocab_size, context_tokens=context, width=hidden.shape[-1])
-    body = Body(language.width, pooling, head, stated)
-    return Encoder(checkpoint, module, tokenizer, spec, language, body, probe, chat_format(theirs))
+    body = Body(width=language.width, pooling=pooling, head=head, max_tokens=stated)
+    return TextEncoder(
+        checkpoint=checkpoint,
+        module=module,
+        tokenizer=tokenizer,
+        spec=spec,
+        language=language,
+        body=body,
+        probe=probe,
+        chat=chat_format(theirs),
+    )
 
 
 def _needs_remote_code(checkpoint: Checkpoint, values: dict[str, Any], trusted: bool) -> bool:

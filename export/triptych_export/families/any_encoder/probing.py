@@ -26,8 +26,8 @@ def same(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
 def per_item(outputs: Sequence[Tensor], items: Sequence[Tokens]) -> list[list[Tensor]]:
     """A batch's outputs without their padding."""
     return [
-        [out[line, : len(item.ids)] if out.dim() == 3 else out[line] for out in outputs]
-        for line, item in enumerate(items)
+        [out[index, : len(item.ids)] if out.dim() == 3 else out[index] for out in outputs]
+        for index, item in enumerate(items)
     ]
 
 
@@ -39,11 +39,12 @@ class Probe:
         self._context = context
         encoding = tokenizer.encode(text)
         own = [at for at, owner in enumerate(encoding.sequence_ids) if owner == 0]
-        self._before, self._after = encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+        self._before = encoding.ids[: own[0]]
+        self._after = encoding.ids[own[-1] + 1 :]
         self._words = [one for one in encoding.ids[own[0] : own[-1]] if one < vocab_size]
 
     def item(self, length: int, start: int = 0) -> Tokens:
-        """A text of this many tokens in all, or of as many as the model has room for."""
+        """A text of this many tokens in all, or of as many as the model's context holds."""
         count = max(1, min(length, self._context) - len(self._before) - len(self._after))
         return Tokens([*self._before, *self._words[start : start + count], *self._after])
 

@@ -32,9 +32,11 @@ class TracedGraph:
 
     def products(self, head_too: bool) -> list[onnx.NodeProto]:
         """The head is whatever is computed from the last hidden states."""
-        head, found = {"hidden"}, []
+        head = {"hidden"}
+        found = []
         for node in self._model.graph.node:
-            if in_head := not head.isdisjoint(node.input):
+            in_head = not head.isdisjoint(node.input)
+            if in_head:
                 head.update(node.output)
             weight = self._weights.get(node.input[1]) if len(node.input) > 1 else None
             is_matrix = weight and len(weight.dims) == 2 and weight.data_type == TensorProto.FLOAT
@@ -50,7 +52,8 @@ class TracedGraph:
         model.CopyFrom(self._model)
         known = {one.name for one in model.graph.output}
         model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in watched if n not in known)
-        (path := self._path.with_name("watched.onnx")).write_bytes(model.SerializeToString())
+        path = self._path.with_name("watched.onnx")
+        path.write_bytes(model.SerializeToString())
         session = open_session(path, threads=None)
         squares: dict[str, list[Tensor]] = {name: [] for name in watched}
         for batch in track(batches, "Calibrating the encoder"):
@@ -76,8 +79,9 @@ class TracedGraph:
         nested = any(attribute.HasField("g") for node in kept for attribute in node.attribute)
         read = {name for node in kept for name in node.input}
         readers: dict[str, list[onnx.NodeProto]] = {}
-        for node in (node for node in graph.node if node.output[0] in products):
-            readers.setdefault(node.input[0], []).append(node)
+        for node in graph.node:
+            if node.output[0] in products:
+                readers.setdefault(node.input[0], []).append(node)
         with GraphWriter(path, opsets) as writer:
             for name, tensor in self._weights.items():
                 if nested or name in read:
@@ -107,7 +111,8 @@ class TracedGraph:
         x = writer.node("Mul", x, writer.weight(f"{nodes[0].output[0]}.balance", 1 / factors))
         product = PerTokenProducts(writer, hadamard=precision.spec.hadamard)
         for node, weight, bias in zip(nodes, weights, biases, strict=True):
-            y = product(name := node.output[0], x, weight * factors)
+            name = node.output[0]
+            y = product(name, x, weight * factors)
             yield y if bias is None else writer.node("Add", y, writer.weight(f"{name}.bias", bias))
 
     def _operands(self, node: onnx.NodeProto) -> tuple[Tensor, Tensor | None]:

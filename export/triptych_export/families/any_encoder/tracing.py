@@ -13,14 +13,15 @@ import torch
 from triptych_backend.engine.encoding import padded
 from triptych_backend.runtime.onnx.graph import open_session
 from triptych_contract.runtimes import RuntimeSpec
-from triptych_export.families.any_encoder.opening import Encoder
+from triptych_export.families.any_encoder.opening import TextEncoder
 from triptych_export.families.any_encoder.probing import per_item, same
 from triptych_export.families.base import Untraceable
 from triptych_export.progress import say
 
 
-def trace_encoder(encoder: Encoder, runtime: RuntimeSpec, path: Path) -> None:
-    module, spec = encoder.module, encoder.spec
+def trace_encoder(encoder: TextEncoder, runtime: RuntimeSpec, path: Path) -> None:
+    module = encoder.module
+    spec = encoder.spec
     if not (spec.batches and spec.has_states):
         raise Untraceable("it takes one text at a time, or does not keep a state for each token")
     say("Tracing the model to ONNX")

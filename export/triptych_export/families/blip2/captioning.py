@@ -14,6 +14,7 @@ from triptych_backend.arrays import strings
 from triptych_contract.errors import quote
 from triptych_contract.manifest import Manifest, VisionSpec
 from triptych_export.bridge.stored import Bridge
+from triptych_export.components import TowerComponent, VisionSide
 from triptych_export.families.base import Destination, Source
 from triptych_export.families.blip2 import reference
 from triptych_export.families.blip2.checkpoint import is_blip2, placeholder_id, read_blip2_config
@@ -24,7 +25,6 @@ from triptych_export.gate.prompts import TEXTS, PromptCase
 from triptych_export.gate.running import in_groups
 from triptych_export.graph_specs import image_graph, tower_features
 from triptych_export.language_models import open_within
-from triptych_export.parts import VisionSide, WithTower
 from triptych_export.progress import track
 from triptych_export.quantization.calibration import calibrate
 from triptych_export.samples import drawings
@@ -36,7 +36,7 @@ from triptych_models.families import qformer
 _USUAL_LANGUAGE_MODEL = {"model_type": "opt"}
 
 
-class BridgePart(WithTower):
+class BridgeComponent(TowerComponent):
     def __init__(self, bridge: Bridge, repository: Path, manifest: Manifest) -> None:
         self._bridge = bridge
         queries = bridge.qformer.module.queries.weight.shape[1:]
@@ -47,7 +47,7 @@ class BridgePart(WithTower):
         ]
         super().__init__(bridge.tower, graphs, repository, manifest)
 
-    def calibration_rows(self) -> Tensor:
+    def calibration_embeds(self) -> Tensor:
         _, rows = self._calibration
         for network in (self._bridge.qformer, self._bridge.projection):
             _, rows = calibrate(network, rows)
@@ -70,7 +70,7 @@ class BridgedModel(GeneratingModel):
         )
 
     def vision_side(self, destination: Destination) -> VisionSide:
-        return BridgePart(self.bridge, destination.repository, destination.manifest)
+        return BridgeComponent(self.bridge, destination.repository, destination.manifest)
 
     def vision_reference(self) -> VisionReference:
         return VisionReference(

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import MatchingManifest, MatchingSpec, TextSpec, VisionSpec
+from triptych_export.components import Component, TowerComponent
 from triptych_export.families.base import Check, Destination, Source, SourceModel
 from triptych_export.families.blip2.checkpoint import (
     has_matching_heads,
@@ -21,7 +22,6 @@ from triptych_export.families.blip2.checkpoint import (
 from triptych_export.families.blip2.matching_gate import MatchingGate
 from triptych_export.graph_specs import GRID, grid_graph, mask_shape, tower_features
 from triptych_export.lowering.description import GraphSpec, Inputs
-from triptych_export.parts import Part, WithTower
 from triptych_export.poolers.pooler import Body, PoolerOptions
 from triptych_export.targets import Target
 from triptych_export.tokenizer import open_tokenizer
@@ -78,10 +78,11 @@ class MatchingModel(SourceModel):
             **shared,
         )
 
-    def parts(self, destination: Destination) -> list[Part]:
-        repository, manifest = destination.repository, destination.manifest
+    def components(self, destination: Destination) -> list[Component]:
+        repository = destination.repository
+        manifest = destination.manifest
         self.tokenizer.save(str(layout.tokenizer_path(repository, manifest)), pretty=False)
-        return [WithTower(self.tower, self._graphs(), repository, manifest)]
+        return [TowerComponent(self.tower, self._graphs(), repository, manifest)]
 
     def checks(self, text: str | None = None, images: Sequence[Image] = ()) -> list[Check]:
         return [MatchingGate(self.tower, self.config, self.tokenizer, text, images)]

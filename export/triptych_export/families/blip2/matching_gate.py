@@ -84,7 +84,9 @@ class MatchingGate:
     def _ours(self, repository: Path, manifest: Manifest) -> _Answers:
         assert manifest.vision
         tower = running.image_graphs(repository, manifest)
-        networks, images, odds = running.matching_networks(repository, manifest), [], []
+        networks = running.matching_networks(repository, manifest)
+        images = []
+        odds = []
         for batch in running.through(tower, self._images, manifest.vision):
             images.append(torch.from_numpy(networks.image_vectors(batch)))
             odds += [torch.from_numpy(networks.match_logits(one, self._texts)) for one in batch]
@@ -100,7 +102,9 @@ class MatchingGate:
         rows = [torch.tensor(ids) for ids in self._texts]
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
         mask = nn.utils.rnn.pad_sequence([torch.ones_like(one) for one in rows], batch_first=True)
-        tower, images, matches = model.vision_model, [], []
+        tower = model.vision_model
+        images = []
+        matches = []
         for group in track(running.in_groups(self._images), "Running the reference"):
             for features in tower(reference.tower_pixels(self._tower, group))[0]:
                 model.vision_model = _Seen(features)

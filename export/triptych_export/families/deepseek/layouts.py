@@ -8,9 +8,11 @@ from triptych_export.weights import WeightFiles
 
 MODEL_TYPE = "deepseek_ocr2"
 _ARCHITECTURE = "DeepseekOCR2ForCausalLM"
-_SAM, _FLOW = "model.sam_model.", "model.qwen2_model.model.model."
+_SAM = "model.sam_model."
+_FLOW = "model.qwen2_model.model.model."
 # The makers' config has neither; their code does.
-_FLOW_KV_HEADS, _FLOW_ROPE_BASE = 2, 1e6
+_FLOW_KV_HEADS = 2
+_FLOW_ROPE_BASE = 1e6
 _RENAMES = {
     r"vision_tower\.sam_encoder\.layers\.(\d+)\.layer_norm": r"sam_model.blocks.\1.norm",
     r"vision_tower\.sam_encoder\.layers": "sam_model.blocks",
@@ -52,7 +54,8 @@ def expert_names(stacked: str, expert: int) -> list[str]:
 
 def use_makers_names(files: WeightFiles) -> None:
     for key, entry in list(files.entries.items()):
-        files.rename(key, name := makers_name(key))
+        name = makers_name(key)
+        files.rename(key, name)
         if re.search(r"\.experts\.(gate_up|down)_proj$", name) and len(entry.shape) == 3:
             files.unstack(name, [expert_names(name, n) for n in range(entry.shape[0])])
 
@@ -80,10 +83,12 @@ def whole_config(values: dict[str, Any], files: WeightFiles) -> Any:
     """A `DeepseekOcr2Config`. The makers' file has wrong sizes, so the weights decide."""
     import transformers
 
-    text, vision = text_values(values), values.get("vision_config") or {}
+    text = text_values(values)
+    vision = values.get("vision_config") or {}
     try:
         if not text.get("mlp_layer_types"):
-            dense, count = text.get("first_k_dense_replace", 0), text["num_hidden_layers"]
+            dense = text.get("first_k_dense_replace", 0)
+            count = text["num_hidden_layers"]
             text["mlp_layer_types"] = ["dense" if n < dense else "sparse" for n in range(count)]
         if not vision.get("encoder_config"):
             vision = {"sam_config": _sam(files), "encoder_config": _flow(files)}
@@ -104,7 +109,8 @@ def _sam(files: WeightFiles) -> dict[str, Any]:
     def shape(key: str) -> tuple[int, ...]:
         return files.entries[_SAM + key].shape
 
-    (_, side, _, width), patch = shape("pos_embed"), shape("patch_embed.proj.weight")[-1]
+    (_, side, _, width) = shape("pos_embed")
+    patch = shape("patch_embed.proj.weight")[-1]
     tables = [shape(f"blocks.{n}.attn.rel_pos_h") for n in range(_count(files, f"{_SAM}blocks."))]
     spans = [(rows + 1) // 2 for rows, _ in tables]
     return {

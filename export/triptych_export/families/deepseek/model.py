@@ -14,15 +14,15 @@ from torch import Tensor
 from triptych_backend.arrays import strings
 from triptych_contract.errors import quote
 from triptych_contract.manifest import Manifest, VisionSpec
+from triptych_export.components import VisionSide
 from triptych_export.families.base import Destination, Source
 from triptych_export.families.deepseek import layouts
+from triptych_export.families.deepseek.component import PageComponent
 from triptych_export.families.deepseek.opening import PLACEHOLDER, PageReader, open_deepseek
-from triptych_export.families.deepseek.part import PagePart
 from triptych_export.families.generating import GeneratingModel
 from triptych_export.gate import streamed
 from triptych_export.gate.checks import VisionReference
 from triptych_export.gate.prompts import TEXTS, PromptCase
-from triptych_export.parts import VisionSide
 from triptych_export.progress import track
 from triptych_export.samples import pages
 from triptych_export.weights import WeightFiles
@@ -48,7 +48,7 @@ class DeepSeekModel(GeneratingModel):
         return self.page_reader.spec
 
     def vision_side(self, destination: Destination) -> VisionSide:
-        return PagePart(self.page_reader, destination.repository, destination.manifest)
+        return PageComponent(self.page_reader, destination.repository, destination.manifest)
 
     def load_reference(self) -> Any:
         config = deepcopy(self.page_reader.config)

@@ -67,8 +67,10 @@ def open_deepseek(checkpoint: Checkpoint) -> tuple[PageReader, LanguageModel]:
 def _page_reader(
     checkpoint: Checkpoint, config: Any, files: WeightFiles, width: int, placeholder_id: int
 ) -> PageReader:
-    tower, encoder = _sam_config(config), qwen2.read(config.vision_config.encoder_config.to_dict())
-    side, given = tower.image_size, checkpoint.image_processor()
+    tower = _sam_config(config)
+    encoder = qwen2.read(config.vision_config.encoder_config.to_dict())
+    side = tower.image_size
+    given = checkpoint.image_processor()
     pixels = read_preprocessing(checkpoint, side, {**_PROCESSOR, "size": side})
     options = read_config(_TilingOptions, {"tile_size": side * 3 // 4, **given})
     if not options.crop_to_patches or not options.min_patches <= options.max_patches <= _MOST_TILES:
@@ -84,16 +86,26 @@ def _page_reader(
     with torch.device("meta"):
         for kind, (first, second) in PAGE_GRAPHS.items():
             sizes = flow.FlowConfig(
-                **dataclasses.asdict(encoder), num_queries=towers[kind].num_rows
+                **dataclasses.asdict(encoder), num_queries=towers[kind].num_tokens
             )
             networks[first] = Network(sam.Sam(towers[kind]), sam.weight_map(towers[kind]), files)
             networks[second] = Network(flow.Flow(sizes), flow.weight_map(sizes), files)
         projection = flow.PageProjection(encoder.hidden_size, width)
         networks["projection"] = Network(projection, flow.projection_weights(width), files)
-    counts = options.min_patches, options.max_patches, towers["tile"].num_rows
-    tiling = Tiling(options.tile_size, *counts, list(given.get("background_color") or [127] * 3))
-    rows = towers["view"].num_rows + 1
-    spec = VisionSpec(pixels, rows, encoder.hidden_size, placeholder_id, tiling)
+    tiling = Tiling(
+        tile_size=options.tile_size,
+        least_tiles=options.min_patches,
+        most_tiles=options.max_patches,
+        rows_per_tile=towers["tile"].num_tokens,
+        background=list(given.get("background_color") or [127] * 3),
+    )
+    spec = VisionSpec(
+        pixels=pixels,
+        rows_per_image=towers["view"].num_tokens + 1,  # A separator follows the view.
+        query_width=encoder.hidden_size,
+        placeholder_id=placeholder_id,
+        tiling=tiling,
+    )
     return PageReader(config, networks, spec)
 
 
@@ -113,12 +125,14 @@ def _language_model(
     config = replace(llama.read(text), sparse_layers=sparse)
     if config.num_experts_per_tok > config.n_routed_experts:
         raise TriptychError("the config's num_experts_per_tok is above its n_routed_experts")
-    generation, size = checkpoint.json("generation_config.json"), config.vocab_size
+    generation = checkpoint.json("generation_config.json")
+    size = config.vocab_size
     bos_ids, eos_ids = (
         valid_ids(size, text.get(key), generation.get(key))
         for key in ("bos_token_id", "eos_token_id")
     )
-    if not bos_ids or not (bos := tokenizer.id_to_token(bos_ids[0])):
+    bos = tokenizer.id_to_token(bos_ids[0]) if bos_ids else None
+    if not bos:
         raise TriptychError(
             f"the config's bos_token_id cannot be {quote(text.get('bos_token_id'))}"
         )
@@ -134,7 +148,13 @@ def _language_model(
     spec = replace(spec, has_experts=bool(sparse), repeatable_ids=repeatable)
     with torch.device("meta"):
         network = Network(llama.Llama(config), llama.weight_map(config, files.entries), files)
-    return LanguageModel(checkpoint, network, None, Tokenizer.from_str(json.dumps(stored)), spec)
+    return LanguageModel(
+        checkpoint=checkpoint,
+        network=network,
+        encoder=None,
+        tokenizer=Tokenizer.from_str(json.dumps(stored)),
+        spec=spec,
+    )
 
 
 def _read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:

@@ -9,22 +9,27 @@ from triptych_contract import layout
 from triptych_contract.manifest import Manifest
 from triptych_contract.quantization import QuantSpec
 from triptych_export import samples, targets
-from triptych_export.families.any_encoder.opening import Encoder
+from triptych_export.components import Candidate
+from triptych_export.families.any_encoder.opening import TextEncoder
 from triptych_export.families.any_encoder.rewriting import TracedGraph
 from triptych_export.families.any_encoder.tracing import trace_encoder
 from triptych_export.lowering.description import Precision
-from triptych_export.parts import Candidate
 from triptych_export.progress import say
 from triptych_export.quantization.calibration import ChannelSizes
 from triptych_export.quantization.processor import groups_pay, hadamard_pays
 from triptych_export.tokenizer import write_tokenizer
 
 
-class EncoderPart:
-    names = ("encoder",)
+class EncoderComponent:
+    graph_names = ("encoder",)
 
     def __init__(
-        self, encoder: Encoder, repository: Path, manifest: Manifest, scratch: Path, insist: bool
+        self,
+        encoder: TextEncoder,
+        repository: Path,
+        manifest: Manifest,
+        scratch: Path,
+        insist: bool,
     ) -> None:
         """With `insist`, a precision is tried even where it is slow."""
         self._insist = insist

@@ -1,4 +1,4 @@
-"""The parts of an export that the gate judges one by one, and the precisions to try for each."""
+"""The components of an export that the gate judges one by one, and the precisions to try for each."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -28,7 +28,7 @@ from triptych_export.tokenizer import write_tokenizer
 from triptych_export.towers import VisionTower
 from triptych_export.weights import Network
 
-# A precision for each of a part's graphs, in their order.
+# A precision for each of a component's graphs, in their order.
 Candidate = tuple[Precision, ...]
 _FP32 = Precision.of_floats("fp32")
 _GROUPS_OF_128 = QuantSpec(bits=8, group_size=128)
@@ -48,9 +48,9 @@ def precisions_to_try(manifest: Manifest, asked: str) -> list[str]:
     return ["fp16", "bf16", "fp32"] if manifest.build.gpu or manifest.build.tensorrt else ["fp32"]
 
 
-class Part(Protocol):
+class Component(Protocol):
     @property
-    def names(self) -> Sequence[str]:
+    def graph_names(self) -> Sequence[str]:
         """Its graphs."""
 
     def candidates(self, precision: str) -> Iterable[Candidate]:
@@ -59,27 +59,27 @@ class Part(Protocol):
     def write(self, graph: str, precision: Precision) -> None: ...
 
 
-class VisionSide(Part, Protocol):
+class VisionSide(Component, Protocol):
     """The graphs before a language model."""
 
-    def calibration_rows(self) -> Tensor:
+    def calibration_embeds(self) -> Tensor:
         """Some pictures as the language model receives them, [pictures, rows, width]."""
 
 
-class OwnNetworks:
-    """A part made of the networks in `triptych_models`."""
+class NetworksComponent:
+    """A component made of the networks in `triptych_models`."""
 
     def __init__(self, graphs: Sequence[GraphSpec], repository: Path, manifest: Manifest) -> None:
         self._graphs = {graph.name: graph for graph in graphs}
         self._repository = repository
         self._manifest = manifest
-        self.names = list(self._graphs)
+        self.graph_names = list(self._graphs)
 
     def write(self, graph: str, precision: Precision) -> None:
         write_graph(self._graphs[graph], precision, self._repository, self._manifest)
 
 
-class LanguagePart(OwnNetworks):
+class LanguageComponent(NetworksComponent):
     def __init__(
         self,
         language: LanguageModel,
@@ -104,7 +104,7 @@ class LanguagePart(OwnNetworks):
         if precision not in self._runtime.precisions:  # Experts, in an int8 export for TensorRT.
             precision = "fp16"
         if precision != "int8":
-            return [tuple(Precision.of_floats(precision) for _ in self.names)]
+            return [tuple(Precision.of_floats(precision) for _ in self.graph_names)]
         networks = self._language.networks
         if self._runtime.uses_gpu:
             ladders = [_int8_weights_ladder(network) for network in networks]
@@ -128,16 +128,16 @@ class LanguagePart(OwnNetworks):
         sizes = self._sizes([as_sample(self._spec, one) for one in taken], None)
         if self._vision:
             # Image rows excite other channels than words do.
-            rows = self._vision.calibration_rows()
+            rows = self._vision.calibration_embeds()
             seen = self._sizes([after_image(self._spec, windows[0])] * len(rows), rows)
             sizes = [blend(*both) for both in zip(sizes, seen, strict=True)]
         return sizes
 
-    def _sizes(self, texts: Sequence[Sample], image_rows: Tensor | None) -> list[ChannelSizes]:
+    def _sizes(self, texts: Sequence[Sample], image_embeds: Tensor | None) -> list[ChannelSizes]:
         """For each graph. The texts are of one length."""
         embeds = self._network.weight("tokens.weight")[torch.tensor([one.ids for one in texts])]
-        if image_rows is not None:
-            embeds = torch.cat([image_rows, embeds], dim=1)
+        if image_embeds is not None:
+            embeds = torch.cat([image_embeds, embeds], dim=1)
         first = torch.tensor([0])
         encoder = self._language.encoder
         if not encoder:
@@ -208,7 +208,7 @@ def _int8_ladder(
     return [Precision(spec, sizes) for spec in specs]
 
 
-class WithTower(OwnNetworks):
+class TowerComponent(NetworksComponent):
     """The tower, then graphs that are a small share of the work."""
 
     def __init__(
@@ -218,7 +218,7 @@ class WithTower(OwnNetworks):
         super().__init__([tower_graph(tower), *graphs], repository, manifest)
 
     def candidates(self, precision: str) -> Iterator[Candidate]:
-        rest = self.names[1:]
+        rest = self.graph_names[1:]
         rest_in_fp32 = [_FP32] * len(rest)
         if precision == "int8" and not self._manifest.runtime_spec.uses_gpu:
             sizes, _ = self._calibration

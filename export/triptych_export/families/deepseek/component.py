@@ -1,4 +1,4 @@
-"""DeepEncoder V2's part of an export."""
+"""DeepEncoder V2's component of an export."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -11,16 +11,16 @@ from triptych_backend.inputs.images import to_pixel_values
 from triptych_contract.manifest import Manifest
 from triptych_contract.quantization import QuantSpec
 from triptych_contract.vision_families import PAGE_GRAPHS
+from triptych_export.components import Candidate, NetworksComponent, early_blocks
 from triptych_export.families.deepseek.opening import PageReader
 from triptych_export.graph_specs import image_graph
 from triptych_export.lowering.description import GraphSpec, Precision
-from triptych_export.parts import Candidate, OwnNetworks, early_blocks
 from triptych_export.progress import say
 from triptych_export.quantization.calibration import ChannelSizes, calibrate
 from triptych_export.samples import pages
 
 
-class PagePart(OwnNetworks):
+class PageComponent(NetworksComponent):
     def __init__(self, reader: PageReader, repository: Path, manifest: Manifest) -> None:
         self._reader = reader
         super().__init__(_graphs(reader), repository, manifest)
@@ -31,7 +31,7 @@ class PagePart(OwnNetworks):
             for_each_size = (tower, flow) * len(PAGE_GRAPHS)
             yield *for_each_size, projection
 
-    def calibration_rows(self) -> Tensor:
+    def calibration_embeds(self) -> Tensor:
         """The calibration page's view, as the language model receives it."""
         rows: Tensor = calibrate(self._reader.networks["projection"], self._calibration[1])[1]
         return rows
@@ -59,7 +59,8 @@ class PagePart(OwnNetworks):
         """On a view alone. A tile's graphs have the same weights."""
         say("Calibrating the vision encoder")
         pixels = to_pixel_values(pages.calibration_page(), self._reader.spec.pixels)
-        x, found = torch.from_numpy(pixels)[None], []
+        x = torch.from_numpy(pixels)[None]
+        found = []
         for graph in PAGE_GRAPHS["view"]:
             sizes, x = calibrate(self._reader.networks[graph], x)
             found.append(sizes)
@@ -73,7 +74,7 @@ def _graphs(reader: PageReader) -> list[GraphSpec]:
     for tower, flow in PAGE_GRAPHS.values():
         config = networks[tower].module.config
         pixels = (3, config.input_size, config.input_size)
-        features = (config.num_rows, width)
+        features = (config.num_tokens, width)
         graphs.append(image_graph(tower, networks[tower], pixels, features))
         graphs.append(image_graph(flow, networks[flow], features, features))
     projection = networks["projection"]
