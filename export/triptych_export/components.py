@@ -1,4 +1,4 @@
-"""The components of an export that the gate judges one by one, and the precisions to try for each."""
+"""An export's components, which the gate judges one by one, and the precisions to try for each."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -51,7 +51,7 @@ def precisions_to_try(manifest: Manifest, asked: str) -> list[str]:
 class Component(Protocol):
     @property
     def graph_names(self) -> Sequence[str]:
-        """Its graphs."""
+        """The first is the one that an error names."""
 
     def candidates(self, precision: str) -> Iterable[Candidate]:
         """Fastest first."""
@@ -63,7 +63,7 @@ class VisionSide(Component, Protocol):
     """The graphs before a language model."""
 
     def calibration_embeds(self) -> Tensor:
-        """Some pictures as the language model receives them, [pictures, rows, width]."""
+        """Some pictures as the language model receives them, [pictures, tokens, width]."""
 
 
 class NetworksComponent:
@@ -127,7 +127,7 @@ class LanguageComponent(NetworksComponent):
         taken = [one for one in windows[:num_windows] if len(one) == len(windows[0])]
         sizes = self._sizes([as_sample(self._spec, one) for one in taken], None)
         if self._vision:
-            # Image rows excite other channels than words do.
+            # Images excite other channels than words do.
             rows = self._vision.calibration_embeds()
             seen = self._sizes([after_image(self._spec, windows[0])] * len(rows), rows)
             sizes = [blend(*both) for both in zip(sizes, seen, strict=True)]

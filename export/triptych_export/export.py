@@ -262,8 +262,8 @@ class _Exporter:
                 "option that is not implemented"
             )
         raise TriptychError(
-            f"{component.graph_names[0]} fails the fidelity gate at --precision {asked}: {failures}. "
-            f"Nothing was changed; {advice}"
+            f"{component.graph_names[0]} fails the fidelity gate at --precision {asked}: "
+            f"{failures}. Nothing was changed; {advice}"
         )
 
 

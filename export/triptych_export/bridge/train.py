@@ -124,7 +124,8 @@ def _tokenize(example: Example, language: LanguageModel) -> Caption:
     most_tokens = config.n_positions - _QUERIES - 1
     if len(ids) > most_tokens:
         raise TriptychError(
-            f"the caption of {example.image} has {len(ids)} tokens; the language model takes {most_tokens}"
+            f"the caption of {example.image} has {len(ids)} tokens; "
+            f"the language model takes {most_tokens}"
         )
     if max(ids, default=0) >= config.vocab_size:
         raise TriptychError(f"the caption of {example.image} has a token that the model lacks")

@@ -112,7 +112,7 @@ class SourceModel(ABC):
 
     @abstractmethod
     def checks(self, text: str | None = None, images: Sequence[Image] = ()) -> list[Check]:
-        """One for each of `components`. Without a text or images, the gate takes its own samples."""
+        """One for each component. Without a text or images, the gate takes its own samples."""
 
     def prompt_cases(
         self, manifest: Manifest, load_options: dict[str, Any]
