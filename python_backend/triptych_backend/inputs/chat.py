@@ -110,7 +110,8 @@ def read_messages(text: str, has_image: bool, image_mark: str = "") -> list[Mess
         raise InvalidRequest("messages must be a list of at least one message")
     messages = []
     for index, one in enumerate(given):
-        name, role = f"messages[{index}]", one.get("role") if isinstance(one, dict) else None
+        name = f"messages[{index}]"
+        role = one.get("role") if isinstance(one, dict) else None
         if not isinstance(role, str) or role not in _ROLES:
             raise InvalidRequest(f"{name} needs a role of {', '.join(_ROLES)}, not {quote(role)}")
         for key in _UNREAD_KEYS:
@@ -132,7 +133,8 @@ def read_messages(text: str, has_image: bool, image_mark: str = "") -> list[Mess
                     "image to mark the place of the input image"
                 )
         message = {"role": _ROLES[role], "content": content}
-        if (speaker := one.get("name")) is not None:
+        speaker = one.get("name")
+        if speaker is not None:
             if not isinstance(speaker, str):
                 raise InvalidRequest(f"{name} has the name {quote(speaker)}; it must be text")
             message["name"] = speaker

@@ -35,7 +35,8 @@ class EncodeOptions:
 
 def read_task(inputs: Inputs, manifest: Manifest) -> str:
     """By default, what the checkpoint was made for."""
-    head, tasks = manifest.pooler.head, tasks_of(manifest)
+    head = manifest.pooler.head
+    tasks = tasks_of(manifest)
     default = head.task if head else "classify" if "activation" in inputs else "embed"
     if "score_method" in inputs or ("text_pair" in inputs and (not head or can_cross(manifest))):
         default = "score"
@@ -65,19 +66,31 @@ def read_encode_options(inputs: Inputs, manifest: Manifest, task: str) -> Encode
         inputs.refuse(_FOR_VECTORS, f"{method or task} gives no vectors; did you mean activation?")
         columns = _columns(inputs, len(head.labels))
         labels = head.labels if columns is None else [head.labels[n] for n in columns]
-        finish = Finish(True, inputs.flag("activation", default=True), columns)
-        return EncodeOptions(task, method, pooling, finish, len(labels), [] if method else labels)
+        finish = Finish(
+            classify=True, activate=inputs.flag("activation", default=True), columns=columns
+        )
+        return EncodeOptions(
+            task=task,
+            score_method=method,
+            pooling=pooling,
+            finish=finish,
+            width=len(labels),
+            labels=[] if method else labels,
+        )
 
     inputs.refuse(["activation"], f"{method or task} has no classes; did you mean normalize?")
     if method == "cosine":
         inputs.refuse(["normalize"], "a cosine is always of unit vectors")
     width = _vector_width(manifest, pooling)
     inputs.one_of("dimensions", "returned_token_ids")
-    columns, dimensions = _columns(inputs, width), _dimensions(inputs, manifest, width)
+    columns = _columns(inputs, width)
+    dimensions = _dimensions(inputs, manifest, width)
     normalize = inputs.flag("normalize", default=bool(method) or manifest.pooler.normalize)
-    finish = Finish(False, normalize, columns, dimensions)
+    finish = Finish(classify=False, activate=normalize, columns=columns, dimensions=dimensions)
     width = len(columns) if columns else min(width, dimensions or width)
-    return EncodeOptions(task, method, pooling, finish, width, [])
+    return EncodeOptions(
+        task=task, score_method=method, pooling=pooling, finish=finish, width=width, labels=[]
+    )
 
 
 def _score_method(inputs: Inputs, manifest: Manifest) -> str:
@@ -134,10 +147,8 @@ def _pooling(inputs: Inputs, manifest: Manifest, kind: str) -> Pooling:
 
 
 def _vector_width(manifest: Manifest, pooling: Pooling) -> int:
-    width, projector = (
-        manifest.language.width * len(pooling.method.split("+")),
-        manifest.pooler.projector,
-    )
+    width = manifest.language.width * len(pooling.method.split("+"))
+    projector = manifest.pooler.projector
     if projector and projector[0].in_width != width:
         raise InvalidRequest(
             f"the projector of {manifest.name} takes its own pooling, {manifest.pooling}, "
@@ -147,7 +158,8 @@ def _vector_width(manifest: Manifest, pooling: Pooling) -> int:
 
 
 def _columns(inputs: Inputs, width: int) -> list[int] | None:
-    if (ids := inputs.tensors.get("returned_token_ids")) is None:
+    ids = inputs.tensors.get("returned_token_ids")
+    if ids is None:
         return None
     if not 1 <= ids.size <= width or ids.min() < 0 or ids.max() >= width:
         raise InvalidRequest(

@@ -54,7 +54,8 @@ def read_generation(
         max_tokens = max(1, min(max_tokens, prompts.max_rows - taken))
     if fit:
         item = item.cut(item.num_rows + max_tokens - prompts.max_rows, "left")
-    if (excess := item.num_rows + max_tokens - prompts.max_rows) > 0:
+    excess = item.num_rows + max_tokens - prompts.max_rows
+    if excess > 0:
         raise InvalidItem(
             f"the prompt ({item.num_rows} tokens) plus max_tokens ({max_tokens}) exceeds "
             f"{prompts.limit_text} by {excess}; shorten one of them"
@@ -93,7 +94,8 @@ def read_cache_salt(inputs: Inputs) -> bytes:
 def _num_beams(
     inputs: Inputs, sampling: Sampling, num_prompt: int, max_tokens: int, prompts: Prompts
 ) -> int:
-    count, settings = inputs.integer("num_beams", 1, least=1), inputs.settings
+    count = inputs.integer("num_beams", 1, least=1)
+    settings = inputs.settings
     if count > 1 and sampling.temperature:
         raise InvalidRequest("num_beams above 1 searches, and cannot sample; leave temperature out")
     if count > settings.batching.max_batch_sequences:
@@ -143,7 +145,13 @@ def _no_repeat(inputs: Inputs, prompts: Prompts, language: LanguageSpec) -> NoRe
     name = "repeatable_token_ids"
     if name in inputs:
         allowed = prompts.checked_ids(name, inputs.tensors[name])
-    return NoRepeat(size, language.vocab_size, window, frozenset(allowed)) if size else None
+    return (
+        NoRepeat(
+            size=size, vocab_size=language.vocab_size, window=window, allowed=frozenset(allowed)
+        )
+        if size
+        else None
+    )
 
 
 def _sampling(inputs: Inputs) -> Sampling:

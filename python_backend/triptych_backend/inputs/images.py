@@ -144,7 +144,8 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
         full = 2**31 - 1 if values.max() > 65535 else 65535
     levels = np.nan_to_num(values.astype(np.float32) * np.float32(255 / full))
     grey = Image.fromarray(levels.clip(0, 255).round().astype(np.uint8))
-    if (key := image.info.get("transparency")) is not None:
+    key = image.info.get("transparency")
+    if key is not None:
         grey.putalpha(Image.fromarray((values != key).astype(np.uint8) * 255))
     return grey
 

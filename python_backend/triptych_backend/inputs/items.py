@@ -70,7 +70,8 @@ class Item:
             end = len(text)
             if following is not None:
                 end = max(done, min(self.spans[at][1], self.spans[following][0]))
-            parts[at], done = text[done:end], end
+            parts[at] = text[done:end]
+            done = end
         return parts
 
     def cut(self, excess: int, side: str) -> "Item":
@@ -79,7 +80,9 @@ class Item:
         if excess <= 0 or sum(lengths) <= 1:
             return self
         kept = _shares(lengths, max(1, sum(lengths) - excess))
-        gaps, texts, dropped = [], [], 0
+        gaps = []
+        texts = []
+        dropped = 0
         for text, count in zip(self.texts, kept, strict=True):
             gaps.append(text[: len(text) - count] if side == "left" else text[count:])
             texts.append(range(text.start - dropped, text.start - dropped + count))
@@ -117,9 +120,12 @@ def pieces(
     start = num_rows = num_bytes = 0
     for index, item in enumerate(items):
         size = len(item.picture.file or b"") if item.picture else 0
-        num_rows, num_bytes = num_rows + item.num_rows, num_bytes + size
+        num_rows = num_rows + item.num_rows
+        num_bytes = num_bytes + size
         full = num_rows > layout.MAX_PIECE_TOKENS or num_bytes > _MAX_PIECE_FILE_BYTES
         if index > start and (full or index - start == most):
             yield start, items[start:index]
-            start, num_rows, num_bytes = index, item.num_rows, size
+            start = index
+            num_rows = item.num_rows
+            num_bytes = size
     yield (start if len(items) > 1 else None), items[start:]

@@ -33,7 +33,8 @@ class MatchingRequest:
 def read_matching(
     inputs: Inputs, manifest: Manifest, reader: EncodeReader, reply: Reply
 ) -> MatchingRequest:
-    task, prompts = read_task(inputs, manifest), reader.prompts
+    task = read_task(inputs, manifest)
+    prompts = reader.prompts
     inputs = reader.chat.as_prompt(inputs, add_generation_prompt=False)
     inputs.refuse(_FOREIGN, f"{manifest.name} matches images with texts, and has no use for it")
     if pictures := prompts.pictures(inputs):
@@ -42,7 +43,8 @@ def read_matching(
     side = inputs.choice("truncation_side", "right", ("right", "left"))
     cut = side if fit else None
 
-    method, seconds = None, []
+    method = None
+    seconds = []
     pooling = "all" if task == "token_embed" else manifest.pooling
     if task == "score":
         method = inputs.choice(
@@ -71,4 +73,6 @@ def read_matching(
     rows = items[0].num_image_rows if pictures and pooling == "all" else 1
     reader.check_output_size(len(items) * rows, 1 if method else manifest.language.width)
     activate = inputs.flag("activation" if method else "normalize", default=True)
-    return MatchingRequest(items, Pooling(pooling), activate, method, seconds)
+    return MatchingRequest(
+        items=items, pooling=Pooling(pooling), activate=activate, method=method, seconds=seconds
+    )

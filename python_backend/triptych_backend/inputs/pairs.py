@@ -26,7 +26,13 @@ class PairFormat:
             ids += part.ids
             spans += part.spans or []
             segments += [segment] * len(part.ids)
-        return Item(f"{first.name} with {second.name}", ids, (texts[0], texts[1]), spans, segments)
+        return Item(
+            name=f"{first.name} with {second.name}",
+            ids=ids,
+            texts=(texts[0], texts[1]),
+            spans=spans,
+            segments=segments,
+        )
 
     @cached_property
     def _template(self) -> list[tuple[int | None, int, int]]:

@@ -30,7 +30,8 @@ _CHARS_PER_ROW = 32  # Several times what any ordinary text has.
 
 def preprocess_inputs(pictures: Sequence[Picture], first_item: int | None) -> Tensors:
     """What an ensemble that starts at the preprocess stage takes for these pictures."""
-    if (pixels := pictures[0].pixels) is not None:
+    pixels = pictures[0].pixels
+    if pixels is not None:
         return {"ready_pixels": pixels[None]}
     tensors: Tensors = {"image_files": strings([picture.file for picture in pictures])}
     if first_item is not None:
@@ -55,11 +56,13 @@ class Prompts:
         context_tokens = context.manifest.language.context_tokens
         if context.manifest.generates:
             context_tokens = context.export.context_tokens
-        setting, most = "max_encoder_tokens", context.settings.limits.max_encoder_tokens
+        setting = "max_encoder_tokens"
+        most = context.settings.limits.max_encoder_tokens
         if context.manifest.generates:
             # Another stage knows only the size that the cache has at least.
             size = runner.num_blocks * BLOCK_SIZE if runner else LEAST_CACHE_TOKENS
-            setting, most = "cache_tokens", context.settings.caches.cache_tokens or size
+            setting = "cache_tokens"
+            most = context.settings.caches.cache_tokens or size
         self.cache_is_paged = runner is not None and runner.paged
         self.cache_tokens = most
         self.max_rows: int = min(context_tokens, most)
@@ -68,11 +71,13 @@ class Prompts:
 
     def pictures(self, inputs: Inputs) -> list[Picture]:
         """A page's rows are not known before it is decoded, so it gets the fewest it can have."""
-        if not (vision := self._manifest.vision):
+        vision = self._manifest.vision
+        if not vision:
             inputs.refuse(IMAGE_INPUTS, f"{self._manifest.name} reads text only")
             return []
         image_processor(vision).check_request(inputs)
-        given, side = inputs.one_of(*IMAGE_INPUTS), vision.pixels.size
+        given = inputs.one_of(*IMAGE_INPUTS)
+        side = vision.pixels.size
         if given == "pixel_values":
             return [Picture(vision.rows_per_image, pixels=inputs.floats(given, (3, side, side)))]
         if given == "image_embeds":
@@ -108,7 +113,8 @@ class Prompts:
             raise InvalidRequest(
                 f"there are {len(pictures)} images and {count} texts; they are paired one to one"
             )
-        if not (count := count or len(pictures)):
+        count = count or len(pictures)
+        if not count:
             wanted = TEXT_INPUTS + (IMAGE_INPUTS if self._manifest.vision else ())
             raise InvalidRequest(f"the request is empty; give one of {', '.join(wanted)}")
         if seconds is not None:
@@ -163,7 +169,9 @@ class Prompts:
         self, ids: list[int], rows: Floats | None, generates: bool = True
     ) -> tuple[Prompt, dict[bytes, Floats]]:
         """An item as the engine takes it, with its image's rows by their digest."""
-        images, image_embeds, text_start = [], {}, 0
+        images = []
+        image_embeds = {}
+        text_start = 0
         if rows is not None:
             placed = self.layout.place_image(ids, len(rows))
             ids = placed.ids
@@ -180,17 +188,20 @@ class Prompts:
 
     def check_pairing(self, inputs: Inputs, num_seconds: int) -> None:
         lists = [inputs.tensors[name].size for name in ("text_input", "image") if name in inputs]
-        if (firsts := max([1, *lists])) not in (1, num_seconds) or not num_seconds:
+        firsts = max([1, *lists])
+        if firsts not in (1, num_seconds) or not num_seconds:
             raise InvalidRequest(
                 f"text_pair has {num_seconds} texts for {firsts} items; "
                 "give 1 item against 1 or n texts, or n against n"
             )
 
     def checked_ids(self, name: str, ids: npt.ArrayLike) -> list[int]:
-        array, vocab_size = np.asarray(ids, np.int64), self._manifest.language.vocab_size
+        array = np.asarray(ids, np.int64)
+        vocab_size = self._manifest.language.vocab_size
         if array.size > (most := self._max_text_bytes):
             raise InvalidRequest(f"{name} has {array.size} ids; max_text_bytes allows {most}")
-        if (outside := np.flatnonzero((array < 0) | (array >= vocab_size))).size:
+        outside = np.flatnonzero((array < 0) | (array >= vocab_size))
+        if outside.size:
             raise InvalidRequest(
                 f"{name} has the id {array[outside[0]]} at position {outside[0]}; "
                 f"the vocabulary is 0 to {vocab_size - 1}"
@@ -242,7 +253,9 @@ class Prompts:
         (encoding,) = self._tokenizer.encode_batch(
             [prefix + text], add_special_tokens=add_special_tokens
         )
-        ids, owners, spans = encoding.ids, encoding.sequence_ids, encoding.offsets
+        ids = encoding.ids
+        owners = encoding.sequence_ids
+        spans = encoding.offsets
         if max(ids, default=0) >= self._manifest.language.vocab_size:
             self.checked_ids(name, ids)
         own = range(len(ids))
@@ -251,7 +264,7 @@ class Prompts:
             own = range(start, start + owners.count(0))
         if skip := len(prefix):
             spans = [(max(0, start - skip), max(0, end - skip)) for start, end in spans]
-        return Item(name, ids, (own,), spans, encoding.type_ids)
+        return Item(name=name, ids=ids, texts=(own,), spans=spans, segments=encoding.type_ids)
 
     def _finish(self, item: Item, picture: Picture | None, keep: int | None, side: str) -> Item:
         # An encoder has an answer for its special tokens alone, as it has in transformers.
@@ -266,7 +279,8 @@ def _id_lists(inputs: Inputs) -> list[Ints]:
     if "input_lengths" not in inputs:
         return [inputs.tensors["input_ids"]] if "input_ids" in inputs else []
     inputs.require("input_ids")
-    ids, lengths = inputs.tensors["input_ids"], inputs.tensors["input_lengths"].astype(np.int64)
+    ids = inputs.tensors["input_ids"]
+    lengths = inputs.tensors["input_lengths"].astype(np.int64)
     most = inputs.settings.limits.max_items
     if not 1 <= len(lengths) <= most:
         raise InvalidRequest(f"input_ids has {len(lengths)} items; max_items is {most}")

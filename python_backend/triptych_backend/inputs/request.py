@@ -97,7 +97,8 @@ class Inputs:
         return list(values.flat)
 
     def texts(self, name: str, limit: str) -> list[str]:
-        values, texts = self.items(name, limit), []
+        values = self.items(name, limit)
+        texts = []
         for index, value in enumerate(values):
             label = item_name(name, index, len(values))
             try:

@@ -25,7 +25,8 @@ from triptych_contract.errors import InvalidRequest
 # Each kind has workers of its own, so that slow requests never hold up quick ones. A bulk request
 # has one piece with the language model at a time, so few of them leave room for everything else.
 _WORKERS = {"text": 32, "image": 16, "bulk": 2}
-_BULK_ITEMS, _BULK_TEXT_BYTES = 32, 128 * 1024
+_BULK_ITEMS = 32
+_BULK_TEXT_BYTES = 128 * 1024
 _LISTS = ("text_input", "text_pair", "input_lengths")
 
 
@@ -61,9 +62,11 @@ class EncodeStage:
         self._poller.close()
 
     def _answer(self, inputs: Inputs, reply: Reply) -> Tensors:
-        if (task := read_task(inputs, self._context.manifest)) == "image_embeds":
+        task = read_task(inputs, self._context.manifest)
+        if task == "image_embeds":
             return self._image_rows(inputs, reply)
-        request, rows = self._reader.read(inputs, task, reply), []
+        request = self._reader.read(inputs, task, reply)
+        rows = []
         if "image" in inputs and layout.image_tokens_vary(self._context.manifest):
             request = self._reader.read(inputs, task, reply, list(self._measured(inputs, reply)))
         finish = request.options.finish
@@ -109,10 +112,12 @@ class EncodeStage:
     def _image_rows(self, inputs: Inputs, reply: Reply) -> Tensors:
         others = inputs.tensors.keys() - {"task", "image", "pixel_values"}
         inputs.refuse(others, "the image_embeds task takes only image or pixel_values")
-        if not (pictures := self._reader.prompts.pictures(inputs)):
+        pictures = self._reader.prompts.pictures(inputs)
+        if not pictures:
             raise InvalidRequest("the image_embeds task needs image or pixel_values")
         items = [Item("image", [], picture=picture) for picture in pictures]
-        width, parts = self._context.manifest.language.width, []
+        width = self._context.manifest.language.width
+        parts = []
         self._reader.check_output_size(sum(item.num_rows for item in items), width)
         for first, piece in pieces(items, self._max_images):
             stop_if_cancelled(reply)

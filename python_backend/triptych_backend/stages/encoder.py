@@ -31,7 +31,8 @@ class _Answer(Outbox[list[Floats]]):
         self._heads = heads
 
     def render(self, results: list[list[Floats]]) -> Iterator[tuple[Tensors, bool]]:
-        (pooled,), request = results, self._request
+        (pooled,) = results
+        request = self._request
         firsts = len(request.sides[0].items)
         sides = [rows for rows in (pooled[:firsts], pooled[firsts:]) if rows]
         finish = request.options.finish
@@ -51,7 +52,8 @@ class EncoderStage:
         encoder(padded([Tokens(item.ids)], manifest.encoder), ["hidden"])
         self._engine = EncoderEngine(encoder, manifest, settings)
         self._sender = Sender()
-        self._readers, self._bulk_readers = Workers(2), Workers(2)
+        self._readers = Workers(2)
+        self._bulk_readers = Workers(2)
         self.capacity = settings.batching.max_batch_sequences
 
     def submit(self, request: Tensors, reply: Reply) -> None:
@@ -96,9 +98,9 @@ class EncoderStage:
         head = manifest.pooler.head
         in_graph = request.options.finish.classify and head is not None and not head.layer
         job = EncoderTask(
-            [Tokens(item.ids, item.segments) for item, _ in items],
-            "logits" if in_graph else "hidden",
-            pool,
-            _Answer(reply, self._sender, request, self._heads),
+            items=[Tokens(item.ids, item.segments) for item, _ in items],
+            output="logits" if in_graph else "hidden",
+            pool=pool,
+            listener=_Answer(reply, self._sender, request, self._heads),
         )
         self._engine.submit(job)

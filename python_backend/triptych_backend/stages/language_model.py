@@ -76,7 +76,8 @@ class LanguageModelStage:
         inputs = Inputs(request, self._context.settings)
         if self._poller:
             reply = PolledReply(reply, self._poller)
-        if (cancel := tensors.CANCEL_TICKET.name) in inputs:
+        cancel = tensors.CANCEL_TICKET.name
+        if cancel in inputs:
             inputs.refuse(request.keys() - {cancel}, f"{cancel} takes nothing else")
             self._cancelled.add(request[cancel].item())
             reply.send({"hidden_lengths": np.empty(0, np.int32)})
@@ -91,7 +92,9 @@ class LanguageModelStage:
 
     def metrics(self) -> dict[str, int]:
         engine = self._engine
-        counters, scheduler, blocks = engine.counters, engine.scheduler, engine.blocks
+        counters = engine.counters
+        scheduler = engine.scheduler
+        blocks = engine.blocks
         weight_bytes = engine.runner.info.weight_bytes
         return {
             "steps_total": counters.steps,
@@ -124,7 +127,13 @@ class LanguageModelStage:
         prompt, _ = self._prompts.prompt([0], None)
         vocab_size = self._context.manifest.language.vocab_size
         options = GenerationOptions(max_tokens=2, vocab_size=vocab_size)
-        job = GenerationJob(prompt, {}, options, self._vocabulary, Collector())
+        job = GenerationJob(
+            prompt=prompt,
+            image_embeds={},
+            options=options,
+            vocabulary=self._vocabulary,
+            listener=Collector(),
+        )
         run_to_the_end(Engine(runner, self._context.settings), [job])
 
     def _generate(self, inputs: Inputs, reply: Reply) -> None:
@@ -187,7 +196,10 @@ class LanguageModelStage:
         }
         ticket = inputs.tensors[tensors.TICKET].item()
         outbox = HiddenStateOutbox(
-            reply, self._sender, passed_on, lambda: ticket in self._cancelled
+            reply=reply,
+            sender=self._sender,
+            passed_on=passed_on,
+            abandoned=lambda: ticket in self._cancelled,
         )
         prompts: list[Prompt] = []
         image_embeds: dict[bytes, Floats] = {}

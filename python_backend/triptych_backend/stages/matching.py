@@ -38,7 +38,8 @@ class MatchingStage:
         networks.text_vectors([[0]])
         networks.match_logits(features[0], [[0]])
         # Apart, so that texts do not queue behind requests that are waiting for the tower.
-        self._image_workers, self._text_workers = Workers(_WORKERS), Workers(_WORKERS)
+        self._image_workers = Workers(_WORKERS)
+        self._text_workers = Workers(_WORKERS)
 
     def submit(self, request: Tensors, reply: Reply) -> None:
         inputs = Inputs(request, self._context.settings)

@@ -26,10 +26,8 @@ def write_options(pooling: Pooling, finish: Finish) -> str:
 
 def read_options(inputs: Inputs, prefix: str) -> tuple[Pooling, Finish]:
     """The door has checked them, but any caller can set these inputs."""
-    (text,), activate = (
-        inputs.texts(f"{prefix}_pooling", "max_items"),
-        inputs.flag(f"{prefix}_normalize"),
-    )
+    (text,) = inputs.texts(f"{prefix}_pooling", "max_items")
+    activate = inputs.flag(f"{prefix}_normalize")
     if text in POOLINGS:
         return Pooling(text), Finish(activate=activate)
     try:
@@ -37,7 +35,9 @@ def read_options(inputs: Inputs, prefix: str) -> tuple[Pooling, Finish]:
         numbers = [skip, tag or 0, dimensions or 0, *(columns or ())]
         known = method in POOLINGS or set(method.split("+")) <= set(SEQUENCE_POOLINGS)
         if known and len(method) < 100 and all(type(n) is int and n >= 0 for n in numbers):
-            return Pooling(method, skip, tag), Finish(bool(classify), activate, columns, dimensions)
+            return Pooling(method=method, skip=skip, step_tag_id=tag), Finish(
+                classify=bool(classify), activate=activate, columns=columns, dimensions=dimensions
+            )
     except (ValueError, TypeError, AttributeError, RecursionError):
         pass
     raise InvalidRequest(
