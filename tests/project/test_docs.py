@@ -32,3 +32,16 @@ def test_links_and_source_paths_lead_somewhere(root):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
         for path in re.findall(r"`([\w/]+\.py)`", page.read_text()):
             assert f"/{path}\n" in "/" + sources.stdout.replace("\n", "\n/"), f"{page.name}: {path}"
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_links_to_sections_lead_to_headings(root):
+    for page in [root / "README.md", root / "CHANGELOG.md", *root.glob("docs/*.md")]:
+        for link, anchor in re.findall(r"\]\((?!https:)([^)#]*)#([^)]+)\)", page.read_text()):
+            target = page.parent / link if link else page
+            assert anchor in anchors(target), f"{page.name}: {link}#{anchor}"

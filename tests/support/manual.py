@@ -5,7 +5,25 @@ import shlex
 
 from triptych_export.samples import drawings
 
-PAGES = ("README.md", "docs/api.md", "docs/clients.md", "docs/openai.md")
+PAGES = (
+    "README.md",
+    "docs/captioning.md",
+    "docs/search.md",
+    "docs/api.md",
+    "docs/clients.md",
+    "docs/openai.md",
+)
+# The guide to search calls published models, and `starter` stands in for them.
+STAND_INS = {
+    "--model ms-marco-MiniLM-L6-v2": "--model starter --method cosine",
+    "all-MiniLM-L6-v2": "starter",
+}
+EXAMPLE = re.compile(
+    r"^```python\n(?P<python>(?s:.*?))```"
+    r"|^(?P<curl>curl .*)"
+    r"|^triptych (?P<triptych>(?:generate|embed|score|rerank|models)\b.*)",
+    re.M,
+)
 
 
 def read_pages(root):
@@ -13,20 +31,20 @@ def read_pages(root):
 
 
 def examples(pages, programs, ports, api_url):
+    """In the pages' order, since one may read a file that an earlier one wrote."""
     pages = pages.replace("localhost:8000", ports.url(ports.http))
     pages = pages.replace("localhost:8001", ports.url(ports.grpc))
     pages = pages.replace("http://localhost:9000", api_url)
-    for code in re.findall(r"```python\n(.*?)```", pages, re.S):
-        yield programs / "python", "-c", code
-    for line in re.findall(r"^curl .*", pages, re.M):
-        yield *shlex.split(line), "--fail", "--silent", "--noproxy", "*"
-    for line in re.findall(r"^triptych ((?:generate|embed|score|rerank|models)\b.*)", pages, re.M):
-        yield (
-            programs / "triptych",
-            *shlex.split(line, comments=True),
-            "--url",
-            ports.url(ports.grpc),
-        )
+    for published, stand_in in STAND_INS.items():
+        pages = pages.replace(published, stand_in)
+    for found in EXAMPLE.finditer(pages):
+        if found["python"]:
+            yield programs / "python", "-c", found["python"]
+        elif found["curl"]:
+            yield *shlex.split(found["curl"]), "--fail", "--silent", "--noproxy", "*"
+        else:
+            arguments = shlex.split(found["triptych"], comments=True)
+            yield programs / "triptych", *arguments, "--url", ports.url(ports.grpc)
 
 
 def prepare(folder):
@@ -36,3 +54,4 @@ def prepare(folder):
     drawings.stop_sign().save(folder / "photos/sign.jpg")
     drawings.sunflower().save(folder / "photos/flower.png")
     (folder / "reviews.csv").write_text("id,review\n1,Good.\n2,Bad.\n")
+    (folder / "answers.txt").write_text("Call us to replace a card.\nTransfers take three days.\n")
