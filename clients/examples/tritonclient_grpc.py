@@ -27,7 +27,8 @@ with triton.InferenceServerClient(url) as client:
     limit = tensor("max_tokens", "INT32", np.array([20], np.int32))
     client.async_stream_infer(model, [prompt, limit, tensor("stream", "BOOL", np.array([True]))])
     while True:
-        if isinstance(response := responses.get(), Exception):
+        response = responses.get()
+        if isinstance(response, Exception):
             raise response
         print(response.as_numpy("text_output")[0].decode(), end="", flush=True)
         if response.as_numpy("finish_reason")[0]:

@@ -131,7 +131,7 @@ def test_generation_truncates_from_the_left(real, oracle):
 
 def test_requests_of_eight_lengths_share_steps(real):
     def complete(length):
-        # With this penalty it repeats nothing, so no step is saved by a guess.
+        # With this penalty it repeats nothing, so no step is saved by a draft.
         options = {"max_tokens": 12, "ignore_eos": True, "repetition_penalty": 10}
         return real.client.generate("gpt2", list(range(464, 464 + length)), **options)
 

@@ -83,7 +83,7 @@ def classify(
         return list(map(result, rows, found))
 
     refuse_file_names(pair or ())
-    bulk = Bulk(input_file, kind, column, out, as_json)
+    bulk = Bulk(file=input_file, kind=kind, column=column, out=out, as_json=as_json)
     with Client(url, api_key=api_key) as client:
         source = bulk.source(paired(texts, image), client, model, PAIRS)
         if pair:

@@ -72,7 +72,7 @@ def embed(
         found = client.encode(model, export_id=export_id, **inputs_of(rows), **options)
         return list(map(result, found.per_item(), found.num_input_tokens))
 
-    bulk = Bulk(input_file, kind, column, out, as_json)
+    bulk = Bulk(file=input_file, kind=kind, column=column, out=out, as_json=as_json)
     with Client(url, api_key=api_key) as client:
         source = bulk.source(paired(texts, image), client, model)
         bulk.run(source, client.model(model), ask, (model, options))

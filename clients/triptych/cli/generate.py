@@ -71,7 +71,7 @@ def generate(
     }
     if out and out.suffix.lower() == ".npy":
         raise TriptychError("text cannot go into a .npy file; use .jsonl")
-    bulk = Bulk(input_file, kind, column, out, as_json)
+    bulk = Bulk(file=input_file, kind=kind, column=column, out=out, as_json=as_json)
     refuse_file_names([prompt])
     of_images = input_file is not None and holds_images(input_file)
     if of_images and image is not None:

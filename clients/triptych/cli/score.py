@@ -76,7 +76,7 @@ def score(
         scores = client.encode(model, export_id=export_id, **inputs, **options).output[:, 0]
         return [Result([{"score": float(one)}], [f"{one:.6g}"], np.array(one)) for one in scores]
 
-    bulk = Bulk(input_file, kind, column, out, as_json)
+    bulk = Bulk(file=input_file, kind=kind, column=column, out=out, as_json=as_json)
     with Client(url, api_key=api_key) as client:
         source = bulk.source([Row(one) for one in documents], client, model, DOCUMENTS)
         bulk.run(source, client.model(model), ask, (model, query, image, options))

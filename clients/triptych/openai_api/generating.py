@@ -87,7 +87,10 @@ async def completions(body: schemas.Completion, triton: Triton) -> Response:
     ]
     names = {"top_logprobs": "logprobs", "prompt_logprobs": "echo"}
     head = envelope("cmpl", "text_completion", model)
-    return await _answer(triton, body, _Plan(model, head, given, options, choices, names))
+    plan = _Plan(
+        model=model, head=head, prompts=given, options=options, choices=choices, names=names
+    )
+    return await _answer(triton, body, plan)
 
 
 @router.post("/v1/chat/completions")

@@ -123,10 +123,13 @@ def read_messages(text: str, has_image: bool, image_mark: str = "") -> list[Mess
         content = ""
         for part in parts:
             kind = part.get("type") if isinstance(part, dict) else None
+            words = part.get("text") if kind == "text" else part
             if kind == "image" and has_image:
                 content += image_mark
-            elif isinstance(words := part.get("text") if kind == "text" else part, str):
-                content += "\n" * (bool(content) and not content.endswith("\n")) + words
+            elif isinstance(words, str):
+                if content and not content.endswith("\n"):
+                    content += "\n"
+                content += words
             else:
                 raise InvalidRequest(
                     f"{name} has the content {quote(part)}; it takes text, and a part of type "

@@ -109,7 +109,7 @@ def _score_method(inputs: Inputs, manifest: Manifest) -> str:
         )
     if method == "cross" and not can_cross(manifest):
         has = f"{len(head.labels)} labels for {head.task}" if head else "no classifier"
-        advice = "the task classify with text_pair, or " * (head is not None and default == "cross")
+        advice = "the task classify with text_pair, or " if default == "cross" else ""
         raise InvalidRequest(
             f"score_method cross needs a classifier with one label, and {manifest.name} has {has}; "
             f"use {advice}score_method cosine or maxsim"

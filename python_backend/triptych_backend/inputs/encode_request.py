@@ -33,7 +33,7 @@ class Side:
     def row_counts(self) -> list[int]:
         if not self.pooling.per_token:
             return [1] * len(self.items)
-        return [len(self.pooling.kept(item.ids, item.num_rows)) for item in self.items]
+        return [len(self.pooling.kept(item.ids, item.num_tokens)) for item in self.items]
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,16 @@ class EncodeRequest:
     def answer(self, rows: Sequence[Floats]) -> Tensors:
         """`rows` has each side's finished rows."""
         first, output = self.sides[0], rows[0]
-        counts, tokens = first.row_counts(), [item.num_rows for item in first.items]
+        counts, tokens = first.row_counts(), [item.num_tokens for item in first.items]
         if len(self.sides) == 2:
             output = _similarities(*(_split(*side) for side in zip(rows, self.sides, strict=True)))
             seconds = self.sides[1].items
-            tokens = [tokens[n % len(tokens)] + item.num_rows for n, item in enumerate(seconds)]
+            tokens = [tokens[n % len(tokens)] + item.num_tokens for n, item in enumerate(seconds)]
             counts = [1] * len(seconds)
         spans = []
         for item in first.items if self.with_offsets else ():
-            every = [(0, 0)] * item.num_image_rows + (item.spans or [])
-            spans += [every[row] for row in first.pooling.kept(item.ids, item.num_rows)]
+            every = [(0, 0)] * item.num_image_tokens + (item.spans or [])
+            spans += [every[row] for row in first.pooling.kept(item.ids, item.num_tokens)]
         return encode_outputs(output, counts, tokens, self.options.labels, spans)
 
 
@@ -123,10 +123,10 @@ class EncodeReader:
 
         sides, num_rows = [], 0
         for items, prefix in sources:
-            side = Side([], replace(options.pooling, skip=self._rows_to_skip(prefix)))
+            side = Side([], replace(options.pooling, skip=self._tokens_to_skip(prefix)))
             for item in self.fitted(items, reply, keep is not None, cut if fit else None):
                 side.items.append(item)
-                num_rows += item.num_rows if options.pooling.per_token else 1
+                num_rows += item.num_tokens if options.pooling.per_token else 1
                 self.check_output_size(num_rows, options.width)
             sides.append(side)
         offsets = options.pooling.per_token and task != "score" and "text_input" in inputs
@@ -152,7 +152,7 @@ class EncodeReader:
             inputs.refuse(["prompt_name"], f"{self._manifest.name} has no prompts")
         return pooler.prompts[inputs.choice("prompt_name", "", list(pooler.prompts))], usual
 
-    def _rows_to_skip(self, prompt: str) -> int:
+    def _tokens_to_skip(self, prompt: str) -> int:
         if self._manifest.pooler.include_prompt or not prompt:
             return 0
         (alone,) = self.prompts.texts("the prompt", [prompt], None, "right", "")
@@ -161,7 +161,7 @@ class EncodeReader:
     def fitted(
         self, items: Iterator[Item], reply: Reply, length_given: bool, cut: str | None
     ) -> Iterator[Item]:
-        most, limit = self.prompts.max_rows, self.prompts.limit_text
+        most, limit = self.prompts.max_length, self.prompts.limit_text
         own = self._manifest.pooler.max_tokens
         if own and own < most and not length_given:
             most, limit = own, f"the checkpoint's maximum length of {own}"
@@ -171,10 +171,10 @@ class EncodeReader:
                 stop_if_cancelled(reply)
                 next_poll = time.monotonic() + _POLL_S
             if cut:
-                item = item.cut(item.num_rows - most, cut)
-            if item.num_rows > most:
+                item = item.cut(item.num_tokens - most, cut)
+            if item.num_tokens > most:
                 raise InvalidItem(
-                    f"{item.name} makes {item.num_rows} tokens, more than {limit}; "
+                    f"{item.name} makes {item.num_tokens} tokens, more than {limit}; "
                     "shorten it, or set truncate to -1",
                     index,
                 )

@@ -50,25 +50,27 @@ def read_generation(
     (item,) = prompts.items(inputs, keep, "left", measured=measured)
     if "max_tokens" not in inputs or (max_tokens and inputs.flag("fit_max_tokens")):
         # Where the prompt is being cut to fit, the default leaves it at least half the context.
-        taken = min(item.num_rows, prompts.max_rows // 2) if fit else item.num_rows
-        max_tokens = max(1, min(max_tokens, prompts.max_rows - taken))
+        taken = min(item.num_tokens, prompts.max_length // 2) if fit else item.num_tokens
+        max_tokens = max(1, min(max_tokens, prompts.max_length - taken))
     if fit:
-        item = item.cut(item.num_rows + max_tokens - prompts.max_rows, "left")
-    excess = item.num_rows + max_tokens - prompts.max_rows
+        item = item.cut(item.num_tokens + max_tokens - prompts.max_length, "left")
+    excess = item.num_tokens + max_tokens - prompts.max_length
     if excess > 0:
         raise InvalidItem(
-            f"the prompt ({item.num_rows} tokens) plus max_tokens ({max_tokens}) exceeds "
+            f"the prompt ({item.num_tokens} tokens) plus max_tokens ({max_tokens}) exceeds "
             f"{prompts.limit_text} by {excess}; shorten one of them"
             + ("" if "truncate" in inputs else ", or set truncate to -1")
         )
     if prompt_logprobs:
-        _check_prompt_scores(inputs, num_samples * item.num_rows * (1 + top_logprobs), num_samples)
+        _check_prompt_scores(
+            inputs, num_samples * item.num_tokens * (1 + top_logprobs), num_samples
+        )
     if min_tokens > max_tokens:
         raise InvalidItem(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens})")
     return item, GenerationOptions(
         vocab_size=language.vocab_size,
         num_samples=num_samples,
-        num_beams=_num_beams(inputs, sampling, item.num_rows, max_tokens, prompts),
+        num_beams=_num_beams(inputs, sampling, item.num_tokens, max_tokens, prompts),
         length_penalty=inputs.number("length_penalty", 1.0, least=-10, most=10),
         no_repeat=_no_repeat(inputs, prompts, language),
         max_tokens=max_tokens,
@@ -145,12 +147,10 @@ def _no_repeat(inputs: Inputs, prompts: Prompts, language: LanguageSpec) -> NoRe
     name = "repeatable_token_ids"
     if name in inputs:
         allowed = prompts.checked_ids(name, inputs.tensors[name])
-    return (
-        NoRepeat(
-            size=size, vocab_size=language.vocab_size, window=window, allowed=frozenset(allowed)
-        )
-        if size
-        else None
+    if not size:
+        return None
+    return NoRepeat(
+        size=size, vocab_size=language.vocab_size, window=window, allowed=frozenset(allowed)
     )
 
 

@@ -17,12 +17,12 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class Picture:
-    """An image in one of its three forms, and how many rows it becomes."""
+    """An image in one of its three forms, and how many tokens it becomes."""
 
-    num_rows: int
+    num_tokens: int
     file: bytes | None = None
     pixels: Floats | None = None
-    rows: Floats | None = None
+    embeds: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Item:
     `spans` has each id's place in its text, in characters, and `segments` its token type. Both are
     None when ids were given.
 
-    The picture's rows come before `ids`; or, if it is `inline`, placeholders among them do.
+    The picture's tokens come before `ids`; or, if it is `inline`, placeholders among them do.
     """
 
     name: str
@@ -45,12 +45,12 @@ class Item:
     is_cut: bool = False
 
     @property
-    def num_image_rows(self) -> int:
-        return self.picture.num_rows if self.picture and not self.inline else 0
+    def num_image_tokens(self) -> int:
+        return self.picture.num_tokens if self.picture and not self.inline else 0
 
     @property
-    def num_rows(self) -> int:
-        return self.num_image_rows + len(self.ids)
+    def num_tokens(self) -> int:
+        return self.num_image_tokens + len(self.ids)
 
     @property
     def num_after(self) -> int:
@@ -104,12 +104,14 @@ class Item:
         )
 
 
-def _shares(lengths: list[int], room: int) -> list[int]:
+def _shares(lengths: list[int], num_kept: int) -> list[int]:
     """How much of each text stays, by the tokenizers' `longest_first` rule."""
     if len(lengths) == 1:
-        return [room]
-    shorter = min(*lengths, room // 2)
-    return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
+        return [num_kept]
+    shorter = min(*lengths, num_kept // 2)
+    return (
+        [num_kept - shorter, shorter] if lengths[0] > lengths[1] else [shorter, num_kept - shorter]
+    )
 
 
 def pieces(
@@ -117,15 +119,15 @@ def pieces(
 ) -> Iterator[tuple[int | None, Sequence[Item]]]:
     """Runs of items, each with its first item's number (None when the request has only one)."""
     most = max_images if items[0].picture else _MAX_PIECE_ITEMS
-    start = num_rows = num_bytes = 0
+    start = num_tokens = num_bytes = 0
     for index, item in enumerate(items):
         size = len(item.picture.file or b"") if item.picture else 0
-        num_rows = num_rows + item.num_rows
-        num_bytes = num_bytes + size
-        full = num_rows > layout.MAX_PIECE_TOKENS or num_bytes > _MAX_PIECE_FILE_BYTES
+        num_tokens += item.num_tokens
+        num_bytes += size
+        full = num_tokens > layout.MAX_PIECE_TOKENS or num_bytes > _MAX_PIECE_FILE_BYTES
         if index > start and (full or index - start == most):
             yield start, items[start:index]
             start = index
-            num_rows = item.num_rows
+            num_tokens = item.num_tokens
             num_bytes = size
     yield (start if len(items) > 1 else None), items[start:]

@@ -55,7 +55,8 @@ def read_matching(
         if "text_pair" not in inputs:
             raise InvalidRequest("the task score needs text_pair, the texts to score against")
         inputs.refuse(["pooling", "normalize"], "a score is made of all queries, at unit length")
-        prompts.check_pairing(inputs, len(texts := inputs.texts("text_pair", "max_items")))
+        texts = inputs.texts("text_pair", "max_items")
+        prompts.check_pairing(inputs, len(texts))
         seconds = list(
             reader.fitted(prompts.texts("text_pair", texts, keep, side, ""), reply, True, cut)
         )
@@ -70,7 +71,7 @@ def read_matching(
     items = [Item("image", [], picture=picture) for picture in pictures]
     if not items:
         items = list(reader.fitted(prompts.items(inputs, keep, side), reply, True, cut))
-    rows = items[0].num_image_rows if pictures and pooling == "all" else 1
+    rows = items[0].num_image_tokens if pictures and pooling == "all" else 1
     reader.check_output_size(len(items) * rows, 1 if method else manifest.language.width)
     activate = inputs.flag("activation" if method else "normalize", default=True)
     return MatchingRequest(

@@ -25,7 +25,7 @@ from triptych_contract.settings import LEAST_CACHE_TOKENS
 
 TEXT_INPUTS = ("text_input", "input_ids")
 IMAGE_INPUTS = ("image", "pixel_values", "image_embeds")
-_CHARS_PER_ROW = 32  # Several times what any ordinary text has.
+_CHARS_PER_TOKEN = 32  # Several times what any ordinary text has.
 
 
 def preprocess_inputs(pictures: Sequence[Picture], first_item: int | None) -> Tensors:
@@ -65,9 +65,9 @@ class Prompts:
             most = context.settings.caches.cache_tokens or size
         self.cache_is_paged = runner is not None and runner.paged
         self.cache_tokens = most
-        self.max_rows: int = min(context_tokens, most)
-        whose = "the context" if self.max_rows == context_tokens else setting
-        self.limit_text = f"{whose} of {self.max_rows}"
+        self.max_length: int = min(context_tokens, most)
+        whose = "the context" if self.max_length == context_tokens else setting
+        self.limit_text = f"{whose} of {self.max_length}"
 
     def pictures(self, inputs: Inputs) -> list[Picture]:
         """A page's rows are not known before it is decoded, so it gets the fewest it can have."""
@@ -82,7 +82,7 @@ class Prompts:
             return [Picture(vision.rows_per_image, pixels=inputs.floats(given, (3, side, side)))]
         if given == "image_embeds":
             rows = inputs.floats(given, (-1, self._manifest.language.width))
-            return [Picture(len(rows), rows=rows)]
+            return [Picture(len(rows), embeds=rows)]
         files = inputs.items("image", "max_items")
         for index, file in enumerate(files):
             name = item_name("image", index, len(files))
@@ -152,7 +152,7 @@ class Prompts:
         second = self._tokenize(name, "", text, add_special_tokens=False)
         if may_cut:
             # A long query is not copied whole for each document. It stays the longer of the two.
-            enough = 1 + max(self.max_rows, keep or 0, len(second.ids))
+            enough = 1 + max(self.max_length, keep or 0, len(second.ids))
             first = first.cut(len(first.ids) - enough, side)
         return self._pairs.join(first, second)
 
@@ -198,7 +198,8 @@ class Prompts:
     def checked_ids(self, name: str, ids: npt.ArrayLike) -> list[int]:
         array = np.asarray(ids, np.int64)
         vocab_size = self._manifest.language.vocab_size
-        if array.size > (most := self._max_text_bytes):
+        most = self._max_text_bytes
+        if array.size > most:
             raise InvalidRequest(f"{name} has {array.size} ids; max_text_bytes allows {most}")
         outside = np.flatnonzero((array < 0) | (array >= vocab_size))
         if outside.size:
@@ -211,12 +212,12 @@ class Prompts:
 
     def _refuse_hopeless(self, name: str, text: str) -> None:
         """From its first part alone, since tokenising a megabyte takes a second."""
-        enough = _CHARS_PER_ROW * self.max_rows
+        enough = _CHARS_PER_TOKEN * self.max_length
         if len(text) > 4 * enough:
             (start,) = self._tokenizer.encode_batch_fast([text[:enough]])
-            if len(start) > 2 * self.max_rows:
+            if len(start) > 2 * self.max_length:
                 raise InvalidRequest(
-                    f"{name} makes over {2 * self.max_rows} tokens, which exceeds "
+                    f"{name} makes over {2 * self.max_length} tokens, which exceeds "
                     f"{self.limit_text}; shorten it, or set truncate to -1"
                 )
 

@@ -92,7 +92,8 @@ class Inputs:
     def items(self, name: str, limit: str) -> list[bytes]:
         """A BYTES input, with no more elements than the setting `limit` allows."""
         values = self.tensors.get(name, strings([]))
-        if values.size > (most := getattr(self.settings.limits, limit)):
+        most = getattr(self.settings.limits, limit)
+        if values.size > most:
             raise InvalidRequest(f"{name} has {values.size} items; {limit} is {most}")
         return list(values.flat)
 

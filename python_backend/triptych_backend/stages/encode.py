@@ -1,4 +1,4 @@
-"""`NAME_encode`: the door to the ensemble, which `/infer` would refuse for being decoupled.
+"""`NAME_encode`: the entry point of the ensemble, which `/infer` would refuse for being decoupled.
 
 It checks a whole request before any work starts, then sends it through in pieces. That bounds what
 lies in shared memory, and lets other requests in between.
@@ -23,7 +23,7 @@ from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest
 
 # Each kind has workers of its own, so that slow requests never hold up quick ones. A bulk request
-# has one piece with the language model at a time, so few of them leave room for everything else.
+# has one piece with the language model at a time, so a few of them do not crowd out the rest.
 _WORKERS = {"text": 32, "image": 16, "bulk": 2}
 _BULK_ITEMS = 32
 _BULK_TEXT_BYTES = 128 * 1024
@@ -102,8 +102,8 @@ class EncodeStage:
         }
         role = layout.TEXT_PIPELINE
         pictures = [item.picture for item in piece if item.picture]
-        if pictures and pictures[0].rows is not None:
-            request[tensors.IMAGE_ROWS.name] = pictures[0].rows[None]
+        if pictures and pictures[0].embeds is not None:
+            request[tensors.IMAGE_ROWS.name] = pictures[0].embeds[None]
         elif pictures:
             role = layout.PIPELINE
             request |= preprocess_inputs(pictures, first)
@@ -118,7 +118,7 @@ class EncodeStage:
         items = [Item("image", [], picture=picture) for picture in pictures]
         width = self._context.manifest.language.width
         parts = []
-        self._reader.check_output_size(sum(item.num_rows for item in items), width)
+        self._reader.check_output_size(sum(item.num_tokens for item in items), width)
         for first, piece in pieces(items, self._max_images):
             stop_if_cancelled(reply)
             request = preprocess_inputs([item.picture for item in piece if item.picture], first)

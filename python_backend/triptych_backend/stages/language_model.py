@@ -142,14 +142,14 @@ class LanguageModelStage:
         inputs = self._chat.as_prompt(inputs, add_generation_prompt=True)
         cache_salt = read_cache_salt(inputs)
         item, options = read_generation(inputs, self._prompts, language)
-        rows = item.picture.rows if item.picture else None
+        rows = item.picture.embeds if item.picture else None
         if item.picture and rows is None:
             image = preprocess_inputs([item.picture], first_item=None)
             if cache_salt:
                 image[tensors.CACHE_SALT] = strings([cache_salt])
             rows = self._context.call(layout.IMAGE_PIPELINE, image)[_IMAGE_ROWS][0]
-            if len(rows) != item.picture.num_rows:
-                page = Picture(len(rows), rows=rows)
+            if len(rows) != item.picture.num_tokens:
+                page = Picture(len(rows), embeds=rows)
                 item, options = read_generation(inputs, self._prompts, language, [page])
         prompt, image_embeds = self._prompts.prompt(item.ids, rows)
         prompt = replace(prompt, cache_salt=cache_salt)
@@ -167,7 +167,7 @@ class LanguageModelStage:
         self._engine_thread.submit(job(prompt, image_embeds, options, self._vocabulary, outbox))
 
     def _read_hidden_states(self, inputs: Inputs, reply: Reply) -> None:
-        """The door has checked all this, but any caller can set these inputs."""
+        """`NAME_encode` has checked all this, but any caller can set these inputs."""
         others = inputs.tensors.keys() - {*_STEP_INPUTS, _IMAGE_ROWS}
         inputs.refuse(others, "the encode_* inputs belong to the ensemble and take nothing else")
         inputs.require(*_STEP_INPUTS)
@@ -183,9 +183,9 @@ class LanguageModelStage:
         rows = lengths
         if images is not None and not self._prompts.layout.ids_hold_image:
             rows = lengths + images.shape[1]
-        if rows.min() < 1 or rows.max() > self._prompts.max_rows:
+        if rows.min() < 1 or rows.max() > self._prompts.max_length:
             raise InvalidRequest(f"each item needs from 1 token to {self._prompts.limit_text}")
-        if rows.sum() > max(layout.MAX_PIECE_TOKENS, self._prompts.max_rows):
+        if rows.sum() > max(layout.MAX_PIECE_TOKENS, self._prompts.max_length):
             raise InvalidRequest(f"encode_ids may hold {layout.MAX_PIECE_TOKENS} tokens in all")
         ids = self._prompts.checked_ids("encode_ids", inputs.tensors["encode_ids"])
 

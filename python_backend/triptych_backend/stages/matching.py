@@ -56,11 +56,11 @@ class MatchingStage:
 
     def _answer(self, inputs: Inputs, reply: Reply) -> Tensors:
         request = read_matching(inputs, self._context.manifest, self._reader, reply)
-        tokens = [item.num_rows for item in request.items]
+        tokens = [item.num_tokens for item in request.items]
         if request.method:
             scores = (self._match if request.method == "cross" else self._compare)(request, reply)
             tokens = [
-                tokens[n % len(tokens)] + one.num_rows for n, one in enumerate(request.seconds)
+                tokens[n % len(tokens)] + one.num_tokens for n, one in enumerate(request.seconds)
             ]
             return encode_outputs(scores[:, None], [1] * len(scores), tokens)
         finish = unit_length if request.activate else ACTIVATIONS["identity"]

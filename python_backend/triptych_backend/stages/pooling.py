@@ -25,7 +25,7 @@ def write_options(pooling: Pooling, finish: Finish) -> str:
 
 
 def read_options(inputs: Inputs, prefix: str) -> tuple[Pooling, Finish]:
-    """The door has checked them, but any caller can set these inputs."""
+    """`NAME_encode` has checked them, but any caller can set these inputs."""
     (text,) = inputs.texts(f"{prefix}_pooling", "max_items")
     activate = inputs.flag(f"{prefix}_normalize")
     if text in POOLINGS:
@@ -35,9 +35,10 @@ def read_options(inputs: Inputs, prefix: str) -> tuple[Pooling, Finish]:
         numbers = [skip, tag or 0, dimensions or 0, *(columns or ())]
         known = method in POOLINGS or set(method.split("+")) <= set(SEQUENCE_POOLINGS)
         if known and len(method) < 100 and all(type(n) is int and n >= 0 for n in numbers):
-            return Pooling(method=method, skip=skip, step_tag_id=tag), Finish(
+            finish = Finish(
                 classify=bool(classify), activate=activate, columns=columns, dimensions=dimensions
             )
+            return Pooling(method=method, skip=skip, step_tag_id=tag), finish
     except (ValueError, TypeError, AttributeError, RecursionError):
         pass
     raise InvalidRequest(

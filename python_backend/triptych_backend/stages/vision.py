@@ -25,8 +25,9 @@ class GraphStage:
         self._forward = _load(context, role)
         self._forward.warm_up()  # Before Triton says ready.
         self._cache = None
-        if role == layout.VISION_ENCODER and (size := context.settings.caches.image_cache_bytes):
-            self._cache = ImageCache(self._forward, size)
+        cache_bytes = context.settings.caches.image_cache_bytes
+        if role == layout.VISION_ENCODER and cache_bytes:
+            self._cache = ImageCache(self._forward, cache_bytes)
 
     def metrics(self) -> dict[str, int]:
         return self._forward.metrics() | (self._cache.metrics() if self._cache else {})

@@ -67,7 +67,7 @@ def test_a_generation_that_is_accepted_fits_the_context(context, inputs):
         item, options = read_generation(inputs, context.reader.prompts, language)
     except InvalidRequest:
         return
-    assert 1 <= item.num_rows <= language.context_tokens - options.max_tokens
+    assert 1 <= item.num_tokens <= language.context_tokens - options.max_tokens
     assert all(0 <= token < language.vocab_size for token in item.ids)
 
 
@@ -79,7 +79,7 @@ def test_the_items_that_are_accepted_fit_the_context(context, inputs):
         request = context.reader.read(inputs, read_task(inputs, context.manifest), reply)
     except InvalidRequest:
         return
-    lengths = [item.num_rows for side in request.sides for item in side.items]
+    lengths = [item.num_tokens for side in request.sides for item in side.items]
     assert 1 <= min(lengths) <= max(lengths) <= context.manifest.language.context_tokens
 
 

@@ -36,7 +36,7 @@ class PageLayout(PromptLayout):
         item = self._with_page(item, picture)
         if keep is None:
             return item
-        num_image_tokens = picture.num_rows if picture else 0
+        num_image_tokens = picture.num_tokens if picture else 0
         return item.cut(len(item.ids) - num_image_tokens - keep, side)
 
     def place_image(self, ids: list[int], num_tokens: int) -> PlacedImage:
@@ -64,7 +64,7 @@ class PageLayout(PromptLayout):
             raise InvalidRequest(
                 f"{item.name} holds <image> more than once; a prompt takes one image"
             )
-        num_tokens = picture.num_rows if picture else 0
+        num_tokens = picture.num_tokens if picture else 0
         head = [self.bos_id, *item.ids[num_bos:start], *[self.placeholder_id] * num_tokens]
         spans = item.spans
         if spans is not None:
