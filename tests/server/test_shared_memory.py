@@ -43,7 +43,7 @@ def test_a_response_too_large_for_shared_memory_is_an_error_not_a_hang(tmp_path)
             client.encode("wide", ["a" * 120] * 70, task="token_embed")
         assert client.embed("wide", ["a" * 120] * 8).shape == (8, 768)
     with serving(tmp_path / "out", prefix=private_tmpfs("24m")) as (_, _, client):
-        # A refused request leaves the first model's pool so large that the next stage's cannot grow.
+        # A refused request leaves one stage's pool so large that the next one's cannot grow.
         with pytest.raises(InvalidRequest):
             client.embed("wide", image=bytes(19 * 2**20))
         with pytest.raises(InternalError, match="shm-size"):
