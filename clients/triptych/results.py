@@ -138,6 +138,8 @@ class ModelInfo:
 
     `export_id` changes whenever the answers may. `width` is that of an embedding, if it gives any.
     `ranks` says that it was trained to score, and so needs no `score_method`.
+    `compares` says that its embeddings were trained to be compared, which a reranker's were not.
+    `prompt_names` has the values that `prompt_name` takes.
     `sampling_defaults` has the sampling options that the checkpoint recommends.
     """
 
@@ -152,9 +154,13 @@ class ModelInfo:
     context_tokens: int
     export_id: str
     sampling_defaults: dict[str, float | int]
+    compares: bool
+    prompt_names: list[str]
+    reads_text: bool = True
 
     @staticmethod
     def read(outputs: Outputs) -> "ModelInfo":
         # A newer server may tell more than this client has fields for.
         values = json.loads(outputs["labels"][0])
-        return ModelInfo(**{name: values[name] for name in ModelInfo.__annotations__})
+        known = values.keys() & ModelInfo.__annotations__.keys()
+        return ModelInfo(**{name: values[name] for name in known})

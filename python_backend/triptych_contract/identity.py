@@ -12,7 +12,7 @@ from triptych_contract.manifest import (
     manifest_path,
 )
 from triptych_contract.settings import Settings
-from triptych_contract.tasks import every_task, ranks, tasks_of
+from triptych_contract.tasks import can_cross, compares, every_task, ranks, tasks_of
 
 # A request parameter. A model refuses a request that names another export than its own.
 EXPORT_ID = "export_id"
@@ -63,6 +63,8 @@ def describe(manifest: Manifest, settings: Settings, export_id: str) -> dict[str
         "context_tokens": _context_tokens(manifest, settings),
         "export_id": export_id,
         "sampling_defaults": manifest.sampling_defaults if manifest.generates else {},
+        "compares": compares(manifest) and not can_cross(manifest),
+        "prompt_names": list(manifest.pooler.prompts),
     }
 
 
