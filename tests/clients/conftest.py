@@ -1,3 +1,5 @@
+import json
+
 import httpx2
 import openai
 import pytest
@@ -26,6 +28,8 @@ def chatty(tmp_path_factory):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
+    prompts = {"prompts": {"query": "find: ", "passage": "about: ", "topic": "topic: "}}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
     return folder
 
 

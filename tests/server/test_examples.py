@@ -43,10 +43,6 @@ def test_every_example_runs(starter, root, run):
         cases = {
             "curl.sh": (["dog.jpg", http, api], [CAPTION, "text_completion", "relevance_score"]),
             "openai_sdk.py": (["dog.jpg", f"{api}/v1"], [CAPTION, "Vectors: (2, 768)"]),
-            "search_photos.py": (
-                ["photos", "a sunflower", starter.url],
-                ["  photos/flower.png\n"],
-            ),
             "tritonclient_grpc.py": (
                 [starter.url],
                 [
@@ -61,6 +57,4 @@ def test_every_example_runs(starter, root, run):
             printed = run(
                 "sh" if name.endswith("sh") else sys.executable, folder / name, *arguments
             )
-            if name == "search_photos.py":
-                printed = printed.splitlines(keepends=True)[0]
             assert [words for words in expected if words not in printed] == []

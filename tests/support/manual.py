@@ -15,13 +15,15 @@ PAGES = (
 )
 # The guide to search calls published models, and `starter` stands in for them.
 STAND_INS = {
-    "--model ms-marco-MiniLM-L6-v2": "--model starter --method cosine",
+    "triptych search ": "triptych search --method cosine ",
+    "siglip-base-patch16-224": "starter",
+    "ms-marco-MiniLM-L6-v2": "starter",
     "all-MiniLM-L6-v2": "starter",
 }
 EXAMPLE = re.compile(
     r"^```python\n(?P<python>(?s:.*?))```"
     r"|^(?P<curl>curl .*)"
-    r"|^triptych (?P<triptych>(?:generate|embed|score|rerank|models)\b.*)",
+    r"|^triptych (?P<triptych>(?:generate|embed|search|score|rerank|models)\b.*)",
     re.M,
 )
 
@@ -54,4 +56,4 @@ def prepare(folder):
     drawings.stop_sign().save(folder / "photos/sign.jpg")
     drawings.sunflower().save(folder / "photos/flower.png")
     (folder / "reviews.csv").write_text("id,review\n1,Good.\n2,Bad.\n")
-    (folder / "answers.txt").write_text("Call us to replace a card.\nTransfers take three days.\n")
+    (folder / "banking77_test.csv").write_text("text,category\nA lost card,lost\nA fee,fees\n")

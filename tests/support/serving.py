@@ -134,13 +134,13 @@ def file_of(image, kind="PNG", **options):
 
 
 @contextmanager
-def serving(*arguments, prefix=(), **environment):
+def serving(*arguments, prefix=(), ready_within_s=120, **environment):
     """`triptych serve` as a process, where `served` starts Triton directly."""
     ports = Ports.free()
     command = [*prefix, *CLI, "serve", *port_flags(ports), *map(str, arguments)]
     with subprocess.Popen(command, env={**os.environ, **environment}) as process:
         try:
-            wait_until(lambda: process.poll() is not None or is_ready(ports))
+            wait_until(lambda: process.poll() is not None or is_ready(ports), ready_within_s)
             assert process.poll() is None
             with Client(ports.url(ports.grpc), 120) as client:
                 yield process, ports, client

@@ -79,13 +79,20 @@ class Columns:
             return f"there is no column {quote(self.text_column)} in {quote(seen, 120)}"
         return f"no column is named text or image in {quote(seen, 120)}; name one with --column"
 
-    def row(self, values: Mapping[str, object], line: int) -> Row:
-        """From values by their roles."""
+    def row(self, cells: Mapping[str, object], roles: Mapping[str, int], line: int) -> Row:
+        """From a record's cells by name, and the places among them that `roles` found."""
+        names = list(cells)
+        values = {role: cells[names[at]] for role, at in roles.items()}
+        others = dict(cells)
+        for role in ("text", "image"):
+            if role in roles and folded(names[roles[role]]) == role:
+                del others[names[roles[role]]]
         texts = {}
         for role in ("text", "image", "pair"):
             value = values.get(role)
             if value is not None and type(value) not in (str, int, float):
-                return Row(id=values.get("id"), line=line, error=f"the {role} is {quote(value)}")
+                fault = f"the {role} is {quote(value)}"
+                return Row(id=values.get("id"), line=line, error=fault, columns=others)
             if value is not None and str(value).strip():
                 texts[role] = str(value)
         image = self.folder / texts["image"].strip() if "image" in texts else None
@@ -99,4 +106,18 @@ class Columns:
             id=values.get("id"),
             line=line,
             error=error,
+            columns=others,
         )
+
+
+def distinct_names(header: list[str]) -> list[str]:
+    """A header may leave a name out or repeat one. Such a column is named by its place too."""
+    given = [cell.strip() for cell in header]
+    names: list[str] = []
+    for number, name in enumerate(given, 1):
+        if not name or name in names:
+            name = f"{name or 'column'}_{number}"
+            while name in given or name in names:
+                name += "_"
+        names.append(name)
+    return names

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from triptych.bulk.columns import Columns
+from triptych.bulk.columns import Columns, distinct_names
 from triptych.bulk.folders import list_folder
 from triptych.bulk.rows import Row
 from triptych.progress import say
@@ -98,6 +98,7 @@ class RowSource:
             raise TriptychError(f"{self}: {error}") from None
         if column := columns.ambiguous_choice(table.header, roles):
             self._name_the_column(column)
+        names = distinct_names(table.header)
         blank_lines: list[int] = []
         # A cleared record keeps its place if any record follows it. Spreadsheets leave many of
         # them below the data.
@@ -113,8 +114,7 @@ class RowSource:
             if record.error:
                 yield Row(line=record.line, error=record.error)
             else:
-                values = {role: record.cells[at] for role, at in roles.items()}
-                yield columns.row(values, record.line)
+                yield columns.row(dict(zip(names, record.cells, strict=True)), roles, record.line)
         self._tell_empty_lines(sorted(blank_lines + cleared_lines))
 
     def _read_objects(self, lines: Iterable[str]) -> Iterator[Row]:
@@ -125,23 +125,22 @@ class RowSource:
                 yield Row(line=record.line, error=f"this is {record.error}")
                 continue
             if not isinstance(record.value, dict):
-                yield columns.row({"text": record.value}, record.line)
+                yield columns.row({"text": record.value}, {"text": 0}, record.line)
                 continue
             keys = list(record.value)
             if not columns.is_header(keys):
-                yield Row(line=record.line, error=columns.missing(keys))
+                yield Row(line=record.line, error=columns.missing(keys), columns=record.value)
                 continue
             try:
                 roles = columns.roles(keys)
             except TriptychError as error:
-                yield Row(line=record.line, error=str(error))
+                yield Row(line=record.line, error=str(error), columns=record.value)
                 continue
             column = columns.ambiguous_choice(keys, roles)
             if column and column not in named:
                 named.add(column)
                 self._name_the_column(column)
-            values = {role: record.value[keys[at]] for role, at in roles.items()}
-            yield columns.row(values, record.line)
+            yield columns.row(record.value, roles, record.line)
 
     def _name_the_column(self, column: str) -> None:
         self.tell(f"{self}: the text is read from {quote(column)}; --column chooses another")
@@ -165,8 +164,3 @@ def names_an_image(text: str) -> bool:
     """A bare word stays a text, even if an image in the working folder has that name."""
     path = Path(text)
     return bool(path.suffix or len(path.parts) > 1) and is_image_file(path)
-
-
-def list_images(folder: Path) -> list[Path]:
-    """Those in a folder and below it."""
-    return list_folder(folder).images

@@ -16,13 +16,14 @@ class Replacement:
     """`partial` is `NAME.partial`. If `path` is a link, the file behind it is replaced.
 
     A device or a pipe, such as /dev/stdout, holds nothing to keep and is written directly.
+    `option` is the one that named the file, for messages.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, option: str = "--out") -> None:
         if path.is_dir():
-            raise TriptychError(f"--out takes a file, and {path} is a folder")
+            raise TriptychError(f"{option} takes a file, and {path} is a folder")
         if path.exists() and not os.access(path, os.W_OK):
-            raise TriptychError(f"{path} is read-only; choose another --out")
+            raise TriptychError(f"{path} is read-only; choose another {option}")
         self._is_stream = path.exists() and not path.is_file()
         if self._is_stream:
             self._target = self.partial = path
@@ -51,13 +52,13 @@ class Replacement:
         self.partial.replace(self._target)
 
 
-def refuse_to_overwrite(out: Path, inputs: Iterable[Path]) -> None:
+def refuse_to_overwrite(out: Path, inputs: Iterable[Path], option: str = "--out") -> None:
     """Files are compared by identity, so a link or a redirected standard input is caught too."""
-    written = [path for path in (out, Replacement(out).partial) if path.is_file()]
+    written = [path for path in (out, Replacement(out, option).partial) if path.is_file()]
     for source in inputs:
         # An input that is missing, or is a stream with no descriptor, is not the output.
         with suppress(OSError):
             status = os.fstat(sys.stdin.fileno()) if source == STDIN else source.stat()
             for path in written:
                 if os.path.samestat(status, path.stat()):
-                    raise TriptychError(f"--out would overwrite {path}, which is to be read")
+                    raise TriptychError(f"{option} would overwrite {path}, which is to be read")

@@ -1,12 +1,16 @@
 """One item of a command's input."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
 @dataclass(frozen=True)
 class Row:
-    """`line` is where it starts in its file. With an `error`, it could not be read."""
+    """`line` is where it starts in its file. With an `error`, it could not be read.
+
+    `columns` has a table's or an object's values by name, without `text` and `image` themselves.
+    """
 
     text: str | None = None
     image: Path | None = None
@@ -14,8 +18,15 @@ class Row:
     id: object = None
     line: int | None = None
     error: str | None = None
+    columns: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[bool, ...]:
         """Rows of one shape can share a request."""
         return tuple(one is None for one in (self.text, self.image, self.pair, self.error))
+
+    def where(self, index: int, source: object) -> str:
+        """For a message about this row, which has that index in that source."""
+        if self.line:
+            return f"{source}, line {self.line}" if source else f"line {self.line}"
+        return str(self.image or f"item {index}")

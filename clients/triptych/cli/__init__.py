@@ -22,6 +22,7 @@ from triptych.cli import (
     reload,
     rerank,
     score,
+    search,
     serve,
     verify,
 )
@@ -44,6 +45,7 @@ for command in (
     bridge.bridge,
     generate.generate,
     embed.embed,
+    search.search,
     classify.classify,
     score.score,
     rerank.rerank,

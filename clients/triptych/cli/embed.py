@@ -6,18 +6,18 @@ from typing import Annotated, Any
 
 import numpy as np
 import numpy.typing as npt
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from triptych.bulk.rows import Row
 from triptych.bulk.writing import Result
 from triptych.cli.options import (
+    INDEX_SUFFIX,
     ApiKey,
     Bulk,
     Column,
     Format,
     Json,
     Model,
-    Out,
     Rows,
     Truncate,
     Url,
@@ -25,6 +25,7 @@ from triptych.cli.options import (
     paired,
 )
 from triptych.client import Client
+from triptych_contract.errors import TriptychError
 
 
 def embed(
@@ -42,11 +43,21 @@ def embed(
     prompt_name: Annotated[str | None, Option(help="One of the checkpoint's prompts.")] = None,
     truncate: Truncate = None,
     as_json: Json = False,
-    out: Out = None,
+    out: Annotated[
+        Path | None,
+        Option(
+            help="A .jsonl or .npy file, or a .parquet index for `triptych search`. The same "
+            "command resumes an unfinished one, and brings an index up to date."
+        ),
+    ] = None,
     column: Column = None,
     kind: Format = None,
+    rebuild: Annotated[
+        bool,
+        Option("--rebuild", help="Replace an index of another export, other options or input."),
+    ] = False,
 ) -> None:
-    """Print a vector for each text or picture, one a line.
+    """Print a vector for each text or picture, one a line, or write them to a file or an index.
 
     Example: triptych embed --model starter "a red sign" "a yellow flower"
     """
@@ -72,7 +83,27 @@ def embed(
         found = client.encode(model, export_id=export_id, **inputs_of(rows), **options)
         return list(map(result, found.per_item(), found.num_input_tokens))
 
-    bulk = Bulk(file=input_file, kind=kind, column=column, out=out, as_json=as_json)
+    is_index = out is not None and out.suffix.lower() == INDEX_SUFFIX
+    if rebuild and not is_index:
+        raise TriptychError(f"--rebuild is for an index: an --out that ends in {INDEX_SUFFIX}")
+    bulk = Bulk(
+        file=input_file, kind=kind, column=column, out=out, as_json=as_json, is_index=is_index
+    )
     with Client(url, api_key=api_key) as client:
         source = bulk.source(paired(texts, image), client, model)
-        bulk.run(source, client.model(model), ask, (model, options))
+        if not (out and is_index):
+            bulk.run(source, client.model(model), ask, (model, options))
+            return
+
+        from triptych.index.building import build_index
+        from triptych.index.layout import EmbedOptions
+
+        chosen = EmbedOptions(
+            pooling=pooling,
+            normalize=normalize,
+            dimensions=dimensions,
+            prompt_name=prompt_name,
+            truncate=truncate,
+        )
+        if not build_index(client, model, source, out, chosen, rebuild=rebuild):
+            raise Exit(1)

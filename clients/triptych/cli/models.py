@@ -23,7 +23,8 @@ def models(url: Url = "localhost:8001", api_key: ApiKey = None, as_json: Json = 
         if as_json:
             print(json.dumps(dataclasses.asdict(one)))
             continue
-        reads = "text, images" if one.reads_images else "text"
+        kinds = {"text": one.reads_text, "images": one.reads_images}
+        reads = ", ".join(kind for kind, is_read in kinds.items() if is_read)
         print(one_line(f"{one.name:<{name_width}}  {reads:<12}  {', '.join(one.tasks)}"))
         print(one_line(f"{'':<{name_width}}  {_identity(one)}"))
 

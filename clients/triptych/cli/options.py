@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -11,9 +11,11 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from triptych.bulk import running
+from triptych.bulk.asking import BATCH_ROWS, BATCHES_AT_ONCE, Asker
 from triptych.bulk.reading import STDIN, RowSource, holds_images, names_an_image
 from triptych.bulk.replacing import refuse_to_overwrite
 from triptych.bulk.rows import Row
+from triptych.bulk.writing import Result
 from triptych.client import Client
 from triptych.results import ModelInfo
 from triptych.transport.connection import KEY_VARIABLE
@@ -41,9 +43,9 @@ Column = Annotated[str | None, Option(help="The column or key that holds the tex
 Format = Annotated[str | None, Option("--format", help="text, csv or jsonl. Default: by the name.")]
 Truncate = Annotated[int | None, Option(help="Keep this many tokens; -1 for as many as fit.")]
 
+INDEX_SUFFIX = ".parquet"
 _INPUT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson")
-_BATCH_ROWS = 256
-_BATCHES_AT_ONCE = 3
+_OUTPUT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".npy")
 
 
 def texts_from(arguments: list[str], file: Path | None) -> list[str]:
@@ -77,6 +79,7 @@ class Bulk:
     column: str | None
     out: Path | None
     as_json: bool
+    is_index: bool = False
 
     def source(
         self, given: list[Row], client: Client, model: str, pairs: tuple[str, ...] = ()
@@ -86,8 +89,10 @@ class Bulk:
         if self.out:
             if self.file or not given:
                 refuse_to_overwrite(self.out, [self.file or STDIN])
-            if self.out.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".npy"):
-                raise TriptychError("--out takes a file that ends in .jsonl or .npy")
+            if not self.is_index and self.out.suffix.lower() not in _OUTPUT_SUFFIXES:
+                raise TriptychError(
+                    f"--out takes a file that ends in .jsonl or .npy, or for embed {INDEX_SUFFIX}"
+                )
         if given and self.file:
             if any(row.text is not None for row in given):
                 raise TriptychError("give the text as an argument or with --input, not both")
@@ -114,13 +119,15 @@ class Bulk:
         self,
         source: RowSource | list[Row],
         info: ModelInfo,
-        ask: running.Ask,
+        ask: Callable[[Sequence[Row], str], Sequence[Result]],
         command: object,
-        batch_size: int = _BATCH_ROWS,
-        concurrency: int = _BATCHES_AT_ONCE,
+        batch_size: int = BATCH_ROWS,
+        concurrency: int = BATCHES_AT_ONCE,
     ) -> None:
-        job = running.BulkJob(ascii(command), info.export_id, ask, batch_size, concurrency)
-        if not running.run(job, source, self.out, self.as_json):
+        asker = Asker(
+            export_id=info.export_id, ask=ask, batch_size=batch_size, concurrency=concurrency
+        )
+        if not running.run(asker, ascii(command), source, self.out, self.as_json):
             raise Exit(1)
 
 
