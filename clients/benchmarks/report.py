@@ -25,6 +25,7 @@ _TITLES = {
     "temperature {temperature}: tokens/s",
     "captions_per_s": "starter, {clients} at once: captions/s",
     "pooling": "{model}: items/s",
+    "images_per_s": "{workload}: images/s",
     "replicas": "GPT-2 behind Traefik, a core each: tokens/s",
 }
 
@@ -39,7 +40,7 @@ def format_report(report: dict[str, Any]) -> str:
         lines.append(f"{title}, range, ratio to the fastest peer")
         for row in rows:
             spread = f"{min(row['rounds']):.4g}-{max(row['rounds']):.4g}"
-            figures = f"{row['median']:>8.4g}  {spread:<13}{row['ratio']:.2f}"
+            figures = f"{row['median']:>8.4g}  {spread:<16}{row['ratio']:.2f}"
             lines.append(f"  {row['system']:<34}{figures}  {_cells(_COLUMNS, row)}")
     outside = report.get("outside_the_graph")
     if outside:

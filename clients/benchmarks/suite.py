@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import captions, gpu, pages, pooling, replicas, run, starter
+from benchmarks import captions, gpu, images, pages, pooling, replicas, run, starter
 from benchmarks.peers.environments import NoPeer
 from benchmarks.report import draw_report, format_report
 from triptych.bulk.replacing import Replacement
 from triptych_backend.runtime.device.hardware import gpu_name
 
-_ON_A_CPU = ("generation", "starter", "pooling", "replicas")
+_ON_A_CPU = ("generation", "starter", "pooling", "images", "replicas")
 _ON_A_GPU = ("generation", "pooling")
 
 
@@ -33,6 +33,7 @@ def run_suite(
             lambda n: {"replicas": replicas.time_replicas(proxy_config, n)},
             format_report,
         ),
+        "images": (images.time_images, format_report),
         "captions": (captions.run_caption_benchmark, captions.format_caption_report),
         "pages": (pages.run_page_benchmark, pages.format_page_report),
     }

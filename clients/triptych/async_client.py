@@ -10,7 +10,7 @@ import numpy.typing as npt
 import tenacity
 
 from triptych import calls
-from triptych.calls import Picture, Pictures, Prompt, Texts
+from triptych.calls import Pictures, Prompt, Texts
 from triptych.results import Classification, Encoding, Generation, ModelInfo, Outputs, Ranked
 from triptych.transport.connection import UnknownModel, Unreachable
 from triptych.transport.over_grpc import AsyncGrpc
@@ -48,7 +48,7 @@ class AsyncClient(calls.BaseClient):
             await self._transport.close()
 
     async def generate(
-        self, model: str, prompt: Prompt = None, *, image: "Picture | None" = None, **options: Any
+        self, model: str, prompt: Prompt = None, *, image: Pictures = None, **options: Any
     ) -> Generation:
         options = {"image": image, **calls.one_answer(options)}
         (answer,) = [piece async for piece in self._pieces(model, prompt, options)]
@@ -63,7 +63,7 @@ class AsyncClient(calls.BaseClient):
         return sorted(answers, key=lambda one: one.index)
 
     def stream(
-        self, model: str, prompt: Prompt = None, *, image: "Picture | None" = None, **options: Any
+        self, model: str, prompt: Prompt = None, *, image: Pictures = None, **options: Any
     ) -> AsyncGenerator[Generation, None]:
         return self._pieces(model, prompt, {**options, "image": image, "stream": True})
 

@@ -86,7 +86,10 @@ class BaseClient:
         """Images are read only as their turn comes."""
         values = _with_chat_as_json(values)
         lists = {name: as_list(values[name]) for name in _LISTS if values.get(name) is not None}
-        count = max(map(len, lists.values()), default=0)
+        if "image" in lists and len(as_list(values.get("detail"))) > 1:
+            lists["detail"] = as_list(values["detail"])
+        # A chat is one item, however many images it has.
+        count = 1 if values.get("messages") else max(map(len, lists.values()), default=0)
         cut = {name: items for name, items in lists.items() if len(items) == count}
         firsts = {len(lists[name]) for name in _LISTS[:2] if name in lists}
         if count <= 1 or not (cut == lists or ("text_pair" in cut and firsts == {1})):
@@ -162,10 +165,8 @@ def _with_chat_as_json(given: dict[str, Any]) -> dict[str, Any]:
     options = dict(given)
     if isinstance(options.get("messages"), list | tuple):
         options["messages"], images = take_images(options["messages"])
-        if len(images) + (options.get("image") is not None) > 1:
-            raise InvalidRequest("messages hold more than one image; a prompt takes one")
         if images:
-            options["image"] = images[0]
+            options |= _image_inputs(images, options)
     for name in ("messages", "documents"):
         if isinstance(options.get(name), list | tuple):
             try:
@@ -175,19 +176,38 @@ def _with_chat_as_json(given: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def take_images(messages: Sequence[Any]) -> tuple[list[Any], list[bytes]]:
-    """OpenAI's image parts become marks. Their URLs are bytes, so none is taken for a path."""
+@dataclass(frozen=True)
+class ImagePart:
+    """The URL is bytes, so that it is never taken for a path."""
+
+    url: bytes
+    detail: Any = None
+
+
+def _image_inputs(images: Sequence[ImagePart], options: dict[str, Any]) -> dict[str, Any]:
+    """A part's own detail goes before the request's."""
+    if options.get("image") is not None:
+        raise InvalidRequest("give the images in image_url parts or in image, not in both")
+    inputs: dict[str, Any] = {"image": [one.url for one in images]}
+    if any(one.detail not in (None, "auto") for one in images):
+        usual = options.get("detail") or "auto"
+        inputs["detail"] = [usual if one.detail in (None, "auto") else one.detail for one in images]
+    return inputs
+
+
+def take_images(messages: Sequence[Any]) -> tuple[list[Any], list[ImagePart]]:
+    """OpenAI's image parts become marks."""
     images = []
 
     def marked(part: Any) -> Any:
         if not isinstance(part, dict) or part.get("type") != "image_url":
             return part
-        url = part.get("image_url")
-        if isinstance(url, dict):
-            url = url.get("url")
+        given = part.get("image_url")
+        fields = given if isinstance(given, dict) else {"url": given}
+        url = fields.get("url")
         if not isinstance(url, str):
             raise InvalidRequest(f"an image_url part needs a url, not {quote(url)}")
-        images.append(url.encode(errors="replace"))
+        images.append(ImagePart(url.encode(errors="replace"), fields.get("detail")))
         return {"type": "image"}
 
     found = [

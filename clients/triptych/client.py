@@ -10,7 +10,7 @@ import numpy.typing as npt
 import tenacity
 
 from triptych import calls
-from triptych.calls import Picture, Pictures, Prompt, Texts
+from triptych.calls import Pictures, Prompt, Texts
 from triptych.results import Classification, Encoding, Generation, ModelInfo, Outputs, Ranked
 from triptych.transport.connection import UnknownModel, Unreachable
 from triptych.transport.over_grpc import Grpc
@@ -48,9 +48,12 @@ class Client(calls.BaseClient):
             self._transport.close()
 
     def generate(
-        self, model: str, prompt: Prompt = None, *, image: "Picture | None" = None, **options: Any
+        self, model: str, prompt: Prompt = None, *, image: Pictures = None, **options: Any
     ) -> Generation:
-        """`prompt` is text or token ids. `image` is a path, bytes, a file or a PIL image."""
+        """`prompt` is text or token ids. `image` is one image or a list of them.
+
+        An image is a path, bytes, a file or a PIL image.
+        """
         options = {"image": image, **calls.one_answer(options)}
         (answer,) = self._pieces(model, prompt, options)
         return answer
@@ -64,7 +67,7 @@ class Client(calls.BaseClient):
         return sorted(answers, key=lambda one: one.index)
 
     def stream(
-        self, model: str, prompt: Prompt = None, *, image: "Picture | None" = None, **options: Any
+        self, model: str, prompt: Prompt = None, *, image: Pictures = None, **options: Any
     ) -> Generator[Generation, None, None]:
         """Like `generate`, in pieces. Leaving the loop early cancels the request."""
         return self._pieces(model, prompt, {**options, "image": image, "stream": True})

@@ -139,6 +139,8 @@ class ModelInfo:
     `export_id` changes whenever the answers may. `width` is that of an embedding, if it gives any.
     `ranks` says that it was trained to score, and so needs no `score_method`.
     `compares` says that its embeddings were trained to be compared, which a reranker's were not.
+    `max_images` is how many one prompt may hold.
+    `zero_shot` says that it classifies by a request's `candidate_labels`.
     `prompt_names` has the values that `prompt_name` takes.
     `sampling_defaults` has the sampling options that the checkpoint recommends.
     """
@@ -156,7 +158,9 @@ class ModelInfo:
     sampling_defaults: dict[str, float | int]
     compares: bool
     prompt_names: list[str]
-    reads_text: bool = True
+    reads_text: bool
+    max_images: int
+    zero_shot: bool
 
     @staticmethod
     def read(outputs: Outputs) -> "ModelInfo":

@@ -15,6 +15,8 @@ from triptych_contract.digests import digest_of_files
 from triptych_contract.errors import TriptychError, quote
 from triptych_readers.text_files import read_text
 
+# The subfolder of a checkpoint whose Q-Former reads the prompt.
+QFORMER_TOKENIZER = "qformer_tokenizer"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors"]
 _PICKLES = ["pytorch_model.bin", "pytorch_model-*.bin"]
@@ -52,6 +54,13 @@ class Checkpoint:
         """Its options, which transformers 5 saves inside the whole processor's file."""
         nested = self.json("processor_config.json").get("image_processor")
         return nested if isinstance(nested, dict) else self.json("preprocessor_config.json")
+
+    def subfolder(self, name: str) -> "Checkpoint":
+        """With its files fetched. It is then read as a local folder."""
+        self.fetch([f"{name}/*"])
+        if not (self.folder / name).is_dir():
+            raise TriptychError(f"{self.source} has no folder {name}")
+        return Checkpoint(str(self.folder / name), None, self.folder / name)
 
     def fetch(self, patterns: list[str]) -> None:
         if self.revision:
@@ -117,6 +126,13 @@ class Checkpoint:
                 f"only {quote(model_type)} is supported here"
             )
         return config
+
+    def section(self, name: str) -> dict[str, Any]:
+        """The part of config.json about one network, such as `vision`, without its nulls."""
+        section = self.config().get(f"{name}_config") or {}
+        if not isinstance(section, dict):
+            raise TriptychError(f"the config's {name}_config cannot be {quote(section)}")
+        return {key: value for key, value in section.items() if value is not None}
 
 
 def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:

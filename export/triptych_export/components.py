@@ -21,7 +21,7 @@ from triptych_export.language_models import LanguageModel
 from triptych_export.lowering.description import GraphSpec, Precision
 from triptych_export.progress import say
 from triptych_export.quantization.calibration import ChannelSizes, blend, calibrate
-from triptych_export.quantization.processor import hadamard_pays
+from triptych_export.quantization.processor import amx_pays, hadamard_pays
 from triptych_export.samples.drawings import calibration_pictures
 from triptych_export.targets import write_graph
 from triptych_export.tokenizer import write_tokenizer
@@ -209,18 +209,31 @@ def _int8_ladder(
 
 
 class TowerComponent(NetworksComponent):
-    """The tower, then graphs that are a small share of the work."""
+    """The tower, then graphs that are a small share of the work.
+
+    With `tries_amx`, bf16 comes before int8 on a CPU that has AMX. It is faster there, and closer.
+    """
 
     def __init__(
-        self, tower: VisionTower, graphs: Sequence[GraphSpec], repository: Path, manifest: Manifest
+        self,
+        tower: VisionTower,
+        graphs: Sequence[GraphSpec],
+        repository: Path,
+        manifest: Manifest,
+        *,
+        tries_amx: bool = False,
     ) -> None:
         self._tower = tower
+        self._width = tower.network.module.config.hidden_size
+        self._tries_amx = tries_amx
         super().__init__([tower_graph(tower), *graphs], repository, manifest)
 
     def candidates(self, precision: str) -> Iterator[Candidate]:
         rest = self.graph_names[1:]
         rest_in_fp32 = [_FP32] * len(rest)
         if precision == "int8" and not self._manifest.runtime_spec.uses_gpu:
+            if self._tries_amx and amx_pays(self._width):
+                yield Precision.of_floats("bf16"), *rest_in_fp32
             sizes, _ = self._calibration
             for spec in self._int8_specs():
                 yield Precision(spec, sizes), *rest_in_fp32
@@ -237,7 +250,7 @@ class TowerComponent(NetworksComponent):
         network = self._tower.network
         if _is_large(network):
             yield replace(_BLOCKS_PER_TOKEN, keep_floats=early_blocks(network))
-        if hadamard_pays(network.module.patches.positions.shape[2]):
+        if hadamard_pays(self._width):
             yield replace(_BLOCKS_PER_TOKEN, hadamard=True)
         yield _GROUPS_OF_128
         yield _GROUPS_OF_32

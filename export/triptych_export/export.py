@@ -122,9 +122,10 @@ def refuse_another_source(repository: Path, new: Manifest) -> None:
 def _with_margin(
     one: Measurement, component: Component, candidate: Candidate, asked: str
 ) -> Measurement:
-    """With the limit that a candidate is chosen by, which for some int8 is below the gate's."""
+    """With the limit that a candidate is chosen by, which for some is below the gate's."""
     quantised = [precision.spec for precision in candidate if precision.spec.bits]
-    if quantised and asked == "auto" and one.name == CLASS_GAP:
+    is_rounded = any(not precision.spec.limits.exact for precision in candidate)
+    if is_rounded and asked == "auto" and one.name.endswith(CLASS_GAP):
         # It is a worst case, and texts that the model is less sure of can double it.
         return replace(one, limit=0.5 * one.limit)
     # The coarsest candidates must leave some of a limit to other inputs, and to later stages. An
@@ -169,8 +170,8 @@ class _Exporter:
             exporter_revision=exporter_revision(),
         )
         if manifest.generates and not self._options.settings.get("context_tokens"):
-            model = model.within(targets.usual_context(manifest))
-            context = model.language_spec().context_tokens
+            context = targets.usual_context(manifest)
+            model = model.within(context)
             manifest = replace(
                 manifest, language=replace(manifest.language, context_tokens=context)
             )
@@ -216,7 +217,7 @@ class _Exporter:
         return manifest
 
     def _check_prompts(self, folder: Path, manifest: Manifest) -> Manifest:
-        if self._options.skip_verify:
+        if self._options.skip_verify or not manifest.reads_text:
             return manifest
         model = self._model
         found = prompt_ids(
@@ -242,19 +243,16 @@ class _Exporter:
                     component.write(graph, precision)
                     written[graph] = precision.spec
             tried = replace(manifest, quantization=dict(written))
-            write_manifest(tried, folder)  # The gate's ranks read it.
-            found = _run_check(check, component.graph_names[0], folder, tried) if check else []
-            if self._options.random_weights:
-                found = [one for one in found if one.name.endswith(RELATIVE_ERROR)]
-            judged = [_with_margin(one, component, candidate, asked) for one in found]
-            failures = "; ".join(
-                f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
-                for one in judged
-                if not one.passed
-            )
-            if not failures:
-                return replace(tried, fidelity=manifest.fidelity + found)
-            say(f"Not close enough: {failures}")
+            found, failures = self._judge(component, candidate, check, folder, tried)
+            if failures:
+                say(f"Not close enough: {failures}")
+                continue
+            faster = self._model.with_shortcuts(tried)
+            if check and faster != tried:
+                with_them, failures = self._judge(component, candidate, check, folder, faster)
+                if not failures:
+                    return replace(faster, fidelity=manifest.fidelity + with_them)
+            return replace(tried, fidelity=manifest.fidelity + found)
         advice = "use --precision auto, or pass --skip-verify to export it anyway"
         if "fp32" in names:  # So rounding is not the cause, and the export would be wrong.
             advice = (
@@ -265,6 +263,27 @@ class _Exporter:
             f"{component.graph_names[0]} fails the fidelity gate at --precision {asked}: "
             f"{failures}. Nothing was changed; {advice}"
         )
+
+    def _judge(
+        self,
+        component: Component,
+        candidate: Candidate,
+        check: Check | None,
+        folder: Path,
+        manifest: Manifest,
+    ) -> tuple[list[Measurement], str]:
+        """The gate's figures, and a sentence about those that fail."""
+        write_manifest(manifest, folder)  # The gate's ranks read it.
+        found = _run_check(check, component.graph_names[0], folder, manifest) if check else []
+        if self._options.random_weights:
+            found = [one for one in found if one.name.endswith(RELATIVE_ERROR)]
+        judged = [_with_margin(one, component, candidate, self._options.precision) for one in found]
+        failures = "; ".join(
+            f"{one.name} is {one.value:.3g} and must be {one.bound} {one.limit:g}"
+            for one in judged
+            if not one.passed
+        )
+        return found, failures
 
 
 def _run_check(check: Check, graph: str, folder: Path, manifest: Manifest) -> list[Measurement]:

@@ -54,6 +54,15 @@ def tower_features(tower: VisionTower) -> Shape:
     return tower.network.module.patches.positions.shape[1:]
 
 
+def text_inputs(mask_axis: str = "columns") -> Inputs:
+    """Of a network that reads padded texts whole. With queries before them, the axis is `rows`."""
+    return {
+        "ids": (np.int32, GRID),
+        "positions": (np.int32, ("columns",)),
+        "mask": (np.float32, mask_shape(mask_axis, mask_axis)),
+    }
+
+
 def mask_shape(rows: str, others: str) -> Shape:
     return "lines", 1, rows, others
 

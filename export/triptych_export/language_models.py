@@ -1,6 +1,6 @@
 """A language model of a family that we generate with, alone in its checkpoint or part of one."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -102,8 +102,16 @@ def open_alone(checkpoint: Checkpoint) -> LanguageModel:
     return model
 
 
-def open_within(checkpoint: Checkpoint, values: dict[str, Any], prefix: str) -> LanguageModel:
-    """`values` is its config, and its weights' keys start with `prefix`. They are not checked."""
+def open_within(
+    checkpoint: Checkpoint,
+    values: dict[str, Any],
+    prefix: str,
+    renames: Mapping[str, str] | None = None,
+) -> LanguageModel:
+    """`values` is its config, and its weights' keys start with `prefix`. They are not checked.
+
+    `renames` first brings the checkpoint's keys to that layout: see `weights.with_new_start`.
+    """
     entry = entry_for(checkpoint, values)
     family = load_family(entry)
     reason = family.not_implemented(values)
@@ -116,6 +124,7 @@ def open_within(checkpoint: Checkpoint, values: dict[str, Any], prefix: str) -> 
     tokenizer, hf_tokenizer = open_tokenizer(checkpoint)
     apply_lower_case(checkpoint, tokenizer)
     files = WeightFiles.in_folder(checkpoint.with_weights())
+    files.rename_starts(renames or {})
     keys = {key.removeprefix(prefix) for key in files.entries if key.startswith(prefix)}
 
     weights = family.weight_map(config, keys).under(prefix)

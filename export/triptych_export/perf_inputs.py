@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from triptych_contract import layout
-from triptych_contract.manifest import Manifest
+from triptych_contract.manifest import ImageEncoderManifest, Manifest
 from triptych_export import samples
 from triptych_export.samples import drawings
 
@@ -23,10 +23,14 @@ def write_perf_inputs(repository: Path, manifest: Manifest) -> None:
     workloads: dict[str, list[dict[str, Any]]] = {
         "embed": [{"text_input": {"content": [text], "shape": [1]}, **cut} for text in texts]
     }
+    files = _pictures() if manifest.vision else []
+    pictures = [{"image": {"content": [file], "shape": [1]}} for file in files]
+    if isinstance(manifest, ImageEncoderManifest):
+        workloads["embed"] = pictures
     if manifest.generates:
         workloads["generate"] = [{"text_input": [text], **cut} for text in texts]
     if manifest.generates and manifest.vision:
-        workloads["caption"] = [{"image": [picture]} for picture in _pictures()]
+        workloads["caption"] = pictures
     for workload, requests in workloads.items():
         if count := _NEW_TOKENS.get(workload):
             count = min(count, manifest.language.context_tokens // 2)

@@ -8,7 +8,7 @@ import triptych_contract
 import triptych_export
 import triptych_models
 from triptych_contract.digests import digest_of, digest_of_files
-from triptych_export.checkpoint import Checkpoint
+from triptych_export.checkpoint import QFORMER_TOKENIZER, Checkpoint
 
 # What export may read of a checkpoint or a bridge. A trainer's optimiser state is not among them.
 _SOURCE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py")
@@ -20,7 +20,8 @@ _LIBRARIES = ("onnx", "onnxscript", "tokenizers", "torch", "transformers")
 def folder_revision(folder: Path) -> str:
     """A digest of a checkpoint's or a bridge's files, with those of its modules' folders."""
     modules = Checkpoint(str(folder), None, folder).modules()
-    folders = {folder, *(folder / subfolder for _, subfolder in modules)}
+    subfolders = [*(subfolder for _, subfolder in modules), QFORMER_TOKENIZER]
+    folders = {folder, *(folder / subfolder for subfolder in subfolders)}
     files = [path for one in folders for path in _matching(one, _SOURCE_FILES + _WEIGHT_FILES)]
     return digest_of_files(folder, files)
 

@@ -99,8 +99,11 @@ def engine_ranges(manifest: Manifest, graph: str) -> list[Range]:
     if graph == "encoder":
         return [*EncoderShapes(manifest.language, settings).profiles()]
     if graph in layout.GRID_GRAPH_OUTPUTS:
-        queries = manifest.vision.rows_per_image if manifest.vision else 0
-        return [*grid_shapes.profiles(manifest.language.context_tokens, queries)]
+        vision = manifest.vision
+        longest = manifest.language.context_tokens
+        if vision and vision.instruction_tokens and layout.GRAPH_HOMES[graph] == layout.PROJECTION:
+            longest = vision.instruction_tokens
+        return [*grid_shapes.profiles(longest, vision.rows_per_image if vision else 0)]
     if graph != "language_model" or not manifest.generates:
         return [[{"images": count} for count in (1, 2, layout.max_batch(manifest))]]
     shapes = StepShapes(manifest.language, settings)
@@ -111,7 +114,10 @@ def write_graph(
     spec: GraphSpec, precision: Precision, repository: Path, manifest: Manifest
 ) -> None:
     path = layout.graph_path(repository, manifest.name, spec.name)
-    runtime = layout.runtime_of(manifest, spec.name)
+    written = replace(manifest, quantization={spec.name: precision.spec})
+    runtime = layout.runtime_of(written, spec.name)
+    # An earlier try at another precision may have been for another runtime.
+    saved.remove(path.with_suffix(layout.MODULE_SUFFIX))
     if runtime.stores_modules:
         say(f"Writing {spec.name} ({precision.spec.label})")
         path = path.with_suffix(layout.MODULE_SUFFIX)

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, as the server will use it."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,14 @@ def write_tokenizer(
 
 
 def open_tokenizer(
-    checkpoint: Checkpoint, trust_remote_code: bool = False
+    checkpoint: Checkpoint,
+    trust_remote_code: bool = False,
+    convert: Callable[[Any], Tokenizer] | None = None,
 ) -> tuple[Tokenizer, Any]:
-    """Ours, and transformers' own, which merges the added tokens and options of older layouts."""
+    """Ours, and transformers' own, which merges the added tokens and options of older layouts.
+
+    `convert` is for one of transformers' that is not built on the tokenizers library.
+    """
     from transformers import AutoTokenizer
 
     if not any(any(checkpoint.folder.glob(name)) for name in _VOCABULARIES):
@@ -55,9 +61,12 @@ def open_tokenizer(
             loaded: Any = AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=trust_remote_code
             )
-        if not hasattr(loaded, "backend_tokenizer"):
+        if hasattr(loaded, "backend_tokenizer"):
+            tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+        elif convert:
+            tokenizer = convert(loaded)
+        else:
             raise TypeError(f"{type(loaded).__name__} has no form in the tokenizers library")
-        tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
     except Exception as error:  # tokenizers raises plain Exception.
         raise TriptychError(f"cannot load the tokenizer of {checkpoint.source}: {error}") from error
     tokenizer.no_padding()
@@ -75,6 +84,8 @@ def _named_config(checkpoint: Checkpoint, folder: Path, trust_remote_code: bool)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (ValueError, OSError):  # A model_type that transformers does not know.
+        if not (folder / "config.json").exists():  # A folder that holds only a tokenizer.
+            return None
         config = PreTrainedConfig.from_pretrained(folder)
     config.name_or_path = checkpoint.source
     return config

@@ -1,14 +1,16 @@
-"""The two checkpoints that a bridge lies between, checked and ready to export or train against."""
+"""A vision tower and its preprocessing, and the two checkpoints that a bridge lies between."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
+import transformers
 from PIL.Image import Resampling
 
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.pixels import Preprocessing
+from triptych_contract.pixels import CentreCrop, Preprocessing
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.language_models import LanguageModel, open_alone
 from triptych_export.weights import Network, WeightFiles, check_weights
@@ -71,3 +73,56 @@ def read_preprocessing(
         mean=per_channel("image_mean", 0.0),
         std=per_channel("image_std", 1.0),
     )
+
+
+def open_image_processor(checkpoint: Checkpoint) -> Any:
+    """transformers' own, on Pillow. It knows each class's defaults and older forms of a size."""
+    try:
+        with checkpoint.for_transformers() as folder:
+            return transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    except Exception as error:  # transformers has no one base class for its failures.
+        raise TriptychError(
+            f"cannot load the image processor of {checkpoint.source}: {error}"
+        ) from error
+
+
+def levels_of(processor: Any, size: int) -> Preprocessing:
+    """For squares of this size, however the processor makes them."""
+
+    def per_channel(value: Any, neutral: float) -> list[float]:
+        levels = np.broadcast_to(value if processor.do_normalize else neutral, 3)
+        return list(map(float, levels))
+
+    return Preprocessing(
+        size=size,
+        resample=int(processor.resample),
+        rescale=processor.rescale_factor if processor.do_rescale else 1.0,
+        mean=per_channel(processor.image_mean, 0.0),
+        std=per_channel(processor.image_std, 1.0),
+    )
+
+
+def square_preprocessing(checkpoint: Checkpoint, processor: Any) -> Preprocessing:
+    """Of a processor that makes one square of every picture."""
+    size = processor.size
+    is_square = size.height is not None and size.height == size.width
+    crop = processor.crop_size if processor.do_center_crop else None
+    if processor.do_resize and not processor.do_pad:
+        if is_square and not crop:
+            return levels_of(processor, size.height)
+        edge = size.height if is_square else size.shortest_edge
+        if crop and edge and not size.longest_edge and edge >= crop.height == crop.width:
+            centre = CentreCrop(edge=edge, keeps_shape=not is_square)
+            return replace(levels_of(processor, crop.height), crop=centre)
+    raise TriptychError(
+        f"the image processor of {checkpoint.source} is not implemented: it must resize a picture "
+        "to a square, or resize it and crop a square from its centre, and must not pad it"
+    )
+
+
+def check_image_size(checkpoint: Checkpoint, pixels: Preprocessing, image_size: int) -> None:
+    if pixels.size != image_size:
+        raise TriptychError(
+            f"{checkpoint.source}: the preprocessor's size, {pixels.size}, is not the model's "
+            f"{image_size} x {image_size}"
+        )

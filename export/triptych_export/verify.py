@@ -53,16 +53,21 @@ def verify(
             named = Source(source, trust_remote_code=trust_remote_code)
         else:
             named = recorded_source(manifest.source, repository, trust_remote_code)
-        model = open_as_exported(named, manifest).within(manifest.language.context_tokens)
-        if (model.language_spec(), model.vision_spec()) != (manifest.language, manifest.vision):
+        language = manifest.language if manifest.reads_text else None
+        model = open_as_exported(named, manifest).within(
+            language.context_tokens if language else None
+        )
+        if (model.language_spec(), model.vision_spec()) != (language, manifest.vision):
             raise TriptychError(f"{model.location} is not what {manifest.name} was exported from")
         found = []
         for check in model.checks(prose, pictures):
             found += check(repository, manifest)
-        prompts = prompt_ids(
-            model.checkpoint, repository, manifest, trust_remote_code, model.prompt_cases
-        )
-        yield dataclasses.replace(stored, fidelity=[prompts, *found])
+        if language:
+            prompts = prompt_ids(
+                model.checkpoint, repository, manifest, trust_remote_code, model.prompt_cases
+            )
+            found.insert(0, prompts)
+        yield dataclasses.replace(stored, fidelity=found)
 
 
 def _read_small(path: Path) -> Image.Image:

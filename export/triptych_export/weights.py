@@ -1,7 +1,7 @@
 """Reading a network's weights from a checkpoint, one tensor at a time."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -56,6 +56,10 @@ class WeightFiles:
         entry = self.entries.pop(key)
         self.entries[name] = replace(entry, key=entry.key or key)
 
+    def rename_starts(self, renames: Mapping[str, str]) -> None:
+        for key in list(self.entries):
+            self.rename(key, with_new_start(key, renames))
+
     def unstack(self, key: str, names: Sequence[Sequence[str]]) -> None:
         """Take [items, rows, ...] for its items, each cut into as many parts as it has names."""
         entry = self.entries.pop(key)
@@ -80,6 +84,14 @@ class WeightFiles:
         if not (tensor.sum().isfinite() or tensor.isfinite().all()):  # The first is far quicker.
             raise TriptychError(f"weight {key} in {entry.path.name} holds NaN or infinity")
         return tensor
+
+
+def with_new_start(key: str, renames: Mapping[str, str]) -> str:
+    """The first of `renames` that the key starts with is replaced."""
+    for old, new in renames.items():
+        if key.startswith(old):
+            return new + key.removeprefix(old)
+    return key
 
 
 def _list_tensors(path: Path) -> dict[str, _Entry]:

@@ -10,9 +10,11 @@ from triptych_contract.manifest import (
     EncoderManifest,
     Manifest,
     manifest_path,
+    row_width,
 )
 from triptych_contract.settings import Settings
-from triptych_contract.tasks import can_cross, compares, every_task, ranks, tasks_of
+from triptych_contract.tasks import can_cross, compares, every_task, is_zero_shot, ranks, tasks_of
+from triptych_contract.vision_families import vision_family_of
 
 # A request parameter. A model refuses a request that names another export than its own.
 EXPORT_ID = "export_id"
@@ -55,6 +57,9 @@ def describe(manifest: Manifest, settings: Settings, export_id: str) -> dict[str
         "name": manifest.name,
         "tasks": every_task(manifest),
         "reads_images": manifest.vision is not None,
+        "reads_text": manifest.reads_text,
+        "max_images": _max_images(manifest, settings),
+        "zero_shot": is_zero_shot(manifest),
         "ranks": ranks(manifest),
         "source": PurePath(source.location).name if source.kind == "folder" else source.location,
         "revision": source.revision,
@@ -68,6 +73,17 @@ def describe(manifest: Manifest, settings: Settings, export_id: str) -> dict[str
     }
 
 
+def _max_images(manifest: Manifest, settings: Settings) -> int:
+    """In one prompt, at their least detail and with no text."""
+    vision = manifest.vision
+    if not vision:
+        return 0
+    if not vision_family_of(vision).many_images:
+        return 1
+    fitting = _context_tokens(manifest, settings) // vision.rows_per_image
+    return min(fitting, settings.limits.max_items)
+
+
 def _embedding_width(manifest: Manifest) -> int | None:
     if "embed" not in tasks_of(manifest):
         return None
@@ -75,12 +91,14 @@ def _embedding_width(manifest: Manifest) -> int | None:
     if pooler.projector:
         width = pooler.projector[-1].out_width
     else:
-        width = manifest.language.width * len(manifest.pooling.split("+"))
+        width = row_width(manifest) * len(manifest.pooling.split("+"))
     return min(width, pooler.dimensions or width)
 
 
 def _context_tokens(manifest: Manifest, settings: Settings) -> int:
     """The most tokens that a request may have without asking for another length."""
+    if not manifest.reads_text:
+        return 0
     limits = [manifest.language.context_tokens]
     if manifest.generates and settings.limits.context_tokens:
         limits.append(settings.limits.context_tokens)

@@ -7,13 +7,14 @@ from triptych_contract import tensors
 from triptych_contract.manifest import (
     EncoderManifest,
     GeneratorManifest,
+    ImageEncoderManifest,
     Manifest,
     MatchingManifest,
     VisionSpec,
 )
-from triptych_contract.runtimes import ONNX_RUNTIME, TORCH, RuntimeSpec, runtime_named
+from triptych_contract.runtimes import AMX, ONNX_RUNTIME, TORCH, RuntimeSpec, runtime_named
 from triptych_contract.tensors import TensorSpec
-from triptych_contract.vision_families import VISION_FAMILIES, vision_family_of
+from triptych_contract.vision_families import VISION_FAMILIES, Projection, vision_family_of
 
 # A model's name is the export's name and one of these.
 LANGUAGE_MODEL = ""
@@ -37,7 +38,7 @@ TOKENIZER_FILE = "tokenizer.json"
 CHAT_FILE = "chat.json"
 TOKEN_EMBEDDINGS_FILE = "token_embeddings.npy"
 _VISION_GRAPHS = {
-    graph: names for family in VISION_FAMILIES for graph, names in family.graphs.items()
+    graph: names for family in VISION_FAMILIES.values() for graph, names in family.graphs.items()
 }
 GRAPH_HOMES = {
     "language_model": LANGUAGE_MODEL,
@@ -46,12 +47,15 @@ GRAPH_HOMES = {
     "image_branch": ENCODE,
     "text_branch": ENCODE,
     "matcher": ENCODE,
+    "text_tower": ENCODE,
     **dict.fromkeys(_VISION_GRAPHS, VISION_ENCODER),
     "projection": PROJECTION,
+    "instructed_qformer": PROJECTION,
 }
 # The model that each of perf_analyzer's input files is for.
 PERF_WORKLOADS = {"generate": LANGUAGE_MODEL, "caption": LANGUAGE_MODEL, "embed": ENCODE}
 FEATURES = "features"
+POOLED_IMAGES = "pooled_images"
 # The names of each image graph's input and output.
 IMAGE_GRAPH_TENSORS = {**_VISION_GRAPHS, "projection": ("queries", "image_rows")}
 # The outputs of each graph that runs on a padded batch, with no cache.
@@ -60,11 +64,14 @@ GRID_GRAPH_OUTPUTS = {
     "image_branch": ("vectors",),
     "text_branch": ("vectors",),
     "matcher": ("logits",),
+    "text_tower": ("vectors",),
+    "instructed_qformer": ("image_rows",),
 }
 _ENCODE_ENTRIES = {
     GeneratorManifest: "Encode",
     EncoderManifest: "Encoder",
     MatchingManifest: "Matcher",
+    ImageEncoderManifest: "ImageEncoder",
 }
 MATCHING_GRAPHS = ("image_branch", "text_branch", "matcher")
 
@@ -103,6 +110,10 @@ def tokenizer_path(repository: Path, manifest: Manifest) -> Path:
     return version_folder(repository, manifest.name, role) / TOKENIZER_FILE
 
 
+def qformer_tokenizer_path(repository: Path, name: str) -> Path:
+    return version_folder(repository, name, PROJECTION) / TOKENIZER_FILE
+
+
 def perf_input_path(repository: Path, name: str, workload: str) -> Path:
     return repository / f"{name}{PERF_WORKLOADS[workload]}" / f"perf_{workload}.json"
 
@@ -113,6 +124,9 @@ def pooler_path(repository: Path, name: str) -> Path:
 
 def runtime_of(manifest: Manifest, graph: str) -> RuntimeSpec:
     runtime = manifest.runtime_spec
+    spec = manifest.quantization.get(graph)
+    if spec and not runtime.uses_gpu and spec.precision in AMX.precisions:
+        return AMX
     if graph == "projection" and (runtime.stores_modules or image_tokens_vary(manifest)):
         # One matrix product is not worth the gigabyte that torch and CUDA take in its stage.
         return ONNX_RUNTIME
@@ -177,18 +191,19 @@ def stages(manifest: Manifest) -> dict[str, Stage]:
     )
     found = [encode]
     if manifest.generates:
-        found += _language_stages(image_inputs)
+        found += _language_stages(manifest, image_inputs)
     if manifest.vision:
         found += _image_stages(manifest, manifest.vision)
     return {stage.role: stage for stage in found}
 
 
-def _language_stages(image_inputs: list[TensorSpec]) -> list[Stage]:
+def _language_stages(manifest: Manifest, image_inputs: list[TensorSpec]) -> list[Stage]:
+    many_images = bool(manifest.vision and vision_family_of(manifest.vision).many_images)
     language_model = Stage(
         role=LANGUAGE_MODEL,
         entry="LanguageModel",
         inputs=[
-            *tensors.GENERATE_INPUTS,
+            *tensors.generate_inputs(many_images),
             *image_inputs,
             *tensors.HIDDEN_STATE_INPUTS,
             tensors.IMAGE_ROWS,
@@ -208,13 +223,27 @@ def _image_stages(manifest: Manifest, vision: VisionSpec) -> list[Stage]:
     family = vision_family_of(vision)
     side = vision.pixels.size
     pixels = family.preprocessed or TensorSpec("pixels", "FP32", (-1, 3, side, side))
-    found = []
-    if isinstance(manifest, MatchingManifest):
-        sizes = manifest.matching
-        encoded = TensorSpec(FEATURES, "FP32", (-1, sizes.feature_rows, sizes.feature_width))
+    encoded = _encoded_images(manifest, vision)
+    preprocess = Stage(
+        role=PREPROCESS,
+        entry="Preprocess",
+        inputs=[*tensors.PREPROCESS_INPUTS, *family.preprocess_inputs],
+        outputs=[pixels],
+        optional_inputs=True,
+    )
+    vision_encoder = Stage(
+        role=VISION_ENCODER, entry="VisionEncoder", inputs=[pixels], outputs=[encoded], batched=True
+    )
+    if not manifest.generates or family.projection is Projection.IN_ENCODER:
+        return [preprocess, vision_encoder]
+    if family.projection is Projection.INSTRUCTED:
+        projection = Stage(
+            role=PROJECTION,
+            entry="InstructedProjection",
+            inputs=[encoded, tensors.INSTRUCTIONS],
+            outputs=[tensors.IMAGE_ROWS],
+        )
     else:
-        num_tokens = -1 if family.tokens_vary else vision.rows_per_image
-        encoded = TensorSpec("queries", "FP32", (-1, num_tokens, vision.query_width))
         projection = Stage(
             role=PROJECTION,
             entry="Projection",
@@ -222,18 +251,23 @@ def _image_stages(manifest: Manifest, vision: VisionSpec) -> list[Stage]:
             outputs=[tensors.IMAGE_ROWS],
             batched=True,
         )
-        found.append(projection)
-    preprocess = Stage(
-        role=PREPROCESS,
-        entry="Preprocess",
-        inputs=tensors.PREPROCESS_INPUTS,
-        outputs=[pixels],
-        optional_inputs=True,
-    )
-    vision_encoder = Stage(
-        role=VISION_ENCODER, entry="VisionEncoder", inputs=[pixels], outputs=[encoded], batched=True
-    )
-    return [*found, preprocess, vision_encoder]
+    return [projection, preprocess, vision_encoder]
+
+
+def _encoded_images(manifest: Manifest, vision: VisionSpec) -> TensorSpec:
+    """The output of the vision encoder's stage."""
+    family = vision_family_of(vision)
+    if isinstance(manifest, MatchingManifest):
+        sizes = manifest.matching
+        return TensorSpec(FEATURES, "FP32", (-1, sizes.feature_rows, sizes.feature_width))
+    if isinstance(manifest, ImageEncoderManifest):
+        return TensorSpec(POOLED_IMAGES, "FP32", (-1, 1, vision.query_width))
+    if family.projection is Projection.IN_ENCODER:
+        return tensors.IMAGE_ROWS
+    if vision.feature_rows:
+        return TensorSpec(FEATURES, "FP32", (-1, vision.feature_rows, vision.query_width))
+    num_tokens = -1 if family.tokens_vary else vision.rows_per_image
+    return TensorSpec("queries", "FP32", (-1, num_tokens, vision.query_width))
 
 
 def ensembles(manifest: Manifest) -> list[Ensemble]:
@@ -241,13 +275,13 @@ def ensembles(manifest: Manifest) -> list[Ensemble]:
     if isinstance(manifest, EncoderManifest):
         return []
     whole = {role: EnsembleStep(role, s.inputs, s.outputs) for role, s in stages(manifest).items()}
-    if isinstance(manifest, MatchingManifest):
-        return [Ensemble(IMAGE_PIPELINE, [whole[PREPROCESS], whole[VISION_ENCODER]])]
+    image = [whole[role] for role in (PREPROCESS, VISION_ENCODER, PROJECTION) if role in whole]
+    if not manifest.generates:
+        return [Ensemble(IMAGE_PIPELINE, image)]
     reading = [*tensors.HIDDEN_STATE_INPUTS, tensors.IMAGE_ROWS]
     text = [EnsembleStep(LANGUAGE_MODEL, reading, tensors.HIDDEN_STATE_OUTPUTS), whole[POOLING]]
     if not manifest.vision:
         return [Ensemble(TEXT_PIPELINE, text)]
-    image = [whole[PREPROCESS], whole[VISION_ENCODER], whole[PROJECTION]]
     return [
         Ensemble(PIPELINE, image + text),
         Ensemble(IMAGE_PIPELINE, image),

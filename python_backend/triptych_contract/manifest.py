@@ -4,19 +4,19 @@ import json
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 import msgspec
 
 from triptych_contract.errors import TriptychError, quote
-from triptych_contract.pixels import Preprocessing, Tiling
+from triptych_contract.pixels import Preprocessing, Splitting, Tiling
 from triptych_contract.pooler import PoolerSpec
 from triptych_contract.quantization import QuantSpec
 from triptych_contract.runtimes import ONNX_RUNTIME, RuntimeSpec, runtime_named
 from triptych_contract.upgrade import upgrade
 
 # `upgrade.py` says what each older version held.
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 SUFFIX = ".manifest.json"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
@@ -91,18 +91,40 @@ class EncoderSpec:
     counted_id: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VisionSpec:
-    """`placeholder_id` is the token that transformers' processor puts in the image's place.
+    """Where images can have tiles, `pixels` and `rows_per_image` are those of one with none."""
 
-    With `tiling`, `pixels` and `rows_per_image` are those of a page that has no tiles.
-    """
-
+    # The name of an entry of `vision_families`.
+    family: str
     pixels: Preprocessing
     rows_per_image: int
+    # Of the rows that the vision encoder's stage gives.
     query_width: int
+    # How many of those rows an image has, where that is not `rows_per_image`.
+    feature_rows: int | None = None
+    # The most tokens of a prompt that its Q-Former reads, if it reads any.
+    instruction_tokens: int | None = None
+    # The token that transformers' processor puts in the image's place.
     placeholder_id: int | None = None
     tiling: Tiling | None = None
+    splitting: Splitting | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextTowerSpec(TextSpec):
+    """The text side of a model that embeds images and texts in one space."""
+
+    # With an id, every text is padded to the whole context, and its vector is the last token's.
+    # With None, attention is causal, and the vector is that of the first `end_id`, or if that is
+    # None too, of the text's highest id.
+    pad_id: int | None = None
+    end_id: int | None = None
+    # A pair's logit is its cosine times this, plus the bias.
+    logit_scale: float
+    logit_bias: float
+    # `sigmoid` if each logit is a probability's, or `softmax` if logits compete.
+    activation: str
 
 
 @dataclass(frozen=True)
@@ -166,6 +188,10 @@ class _Manifest:
         return {graph: spec.label for graph, spec in self.quantization.items()}
 
     @property
+    def reads_text(self) -> bool:
+        return True
+
+    @property
     def runtime_spec(self) -> RuntimeSpec:
         """Of the export as a whole. `layout.runtime_of` has the exceptions."""
         return runtime_named(self.runtime)
@@ -213,11 +239,41 @@ class MatchingManifest(_Manifest):
     matching: MatchingSpec
 
 
+@dataclass(frozen=True, kw_only=True)
+class ImageEncoderManifest(_Manifest):
+    """A model that embeds images, and may classify them or embed texts beside them."""
+
+    kind: ClassVar[str] = "image_encoder"
+    main_graph: ClassVar[str] = "vision_tower"
+    generates: ClassVar[Literal[False]] = False
+
+    vision: VisionSpec
+    text_tower: TextTowerSpec | None = None
+    # Whether the gate passed with large JPEG files decoded at a fraction of their size.
+    reduces_jpegs: bool = False
+
+    @property
+    def reads_text(self) -> bool:
+        return self.text_tower is not None
+
+    @property
+    def language(self) -> TextTowerSpec:
+        """Only for one that `reads_text`."""
+        assert self.text_tower
+        return self.text_tower
+
+
 # Each one's `kind` is stored, and its `main_graph` is that of its largest network.
-Manifest = GeneratorManifest | EncoderManifest | MatchingManifest
-_KINDS: dict[str, type[Manifest]] = {
-    one.kind: one for one in (GeneratorManifest, EncoderManifest, MatchingManifest)
-}
+Manifest = GeneratorManifest | EncoderManifest | MatchingManifest | ImageEncoderManifest
+_KINDS: dict[str, type[Manifest]] = {one.kind: one for one in get_args(Manifest)}
+
+
+def row_width(manifest: Manifest) -> int:
+    """Of the rows that are pooled. In an image encoder's rows, a classifier's logits follow."""
+    if not isinstance(manifest, ImageEncoderManifest):
+        return manifest.language.width
+    head = manifest.pooler.head
+    return manifest.vision.query_width - (len(head.labels) if head else 0)
 
 
 def check_name(name: str) -> str:

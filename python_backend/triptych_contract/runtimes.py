@@ -38,6 +38,8 @@ TENSORRT = RuntimeSpec(
     routes_experts=False,
     onnx_opset=19,  # TensorRT 10.12 does not parse opset 23's fused Attention.
 )
+# Only for a vision tower inside an export for ONNX Runtime, so no user names it.
+AMX = RuntimeSpec(name="amx", precisions=("bf16",), uses_gpu=False)
 RUNTIMES = {one.name: one for one in (ONNX_RUNTIME, TORCH, TENSORRT)}
 PRECISIONS = tuple(dict.fromkeys(name for one in (TORCH, ONNX_RUNTIME) for name in one.precisions))
 

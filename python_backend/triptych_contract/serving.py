@@ -3,7 +3,7 @@
 from triptych_contract import layout
 from triptych_contract.defaults import default_settings
 from triptych_contract.errors import TriptychError
-from triptych_contract.manifest import EncoderManifest, Manifest, MatchingManifest
+from triptych_contract.manifest import EncoderManifest, Manifest
 from triptych_contract.placement import check_ranks
 from triptych_contract.settings import AtExport, Choices, Settings, keys_that_fix
 
@@ -23,10 +23,8 @@ def built_settings(manifest: Manifest) -> Settings:
 
 def engine_limits(manifest: Manifest, settings: Settings) -> dict[str, int]:
     """Those of the settings that its engine's profiles are made from."""
-    if (
-        isinstance(manifest, MatchingManifest)
-        or not layout.runtime_of(manifest, manifest.main_graph).builds_engines
-    ):
+    has_limits = manifest.generates or isinstance(manifest, EncoderManifest)
+    if not has_limits or not layout.runtime_of(manifest, manifest.main_graph).builds_engines:
         return {}
     keys = keys_that_fix(AtExport.ENGINE_CEILING)
     if manifest.generates:
@@ -37,6 +35,8 @@ def engine_limits(manifest: Manifest, settings: Settings) -> dict[str, int]:
 def check_settings(manifest: Manifest, settings: Settings) -> None:
     """Refuses a value that only another export could serve."""
     check_ranks(manifest, settings)
+    if not manifest.reads_text:
+        return
     context = manifest.language.context_tokens
     if manifest.generates and (settings.limits.context_tokens or context) > context:
         raise TriptychError(

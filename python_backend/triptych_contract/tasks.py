@@ -1,7 +1,12 @@
 """What an export can do."""
 
-from triptych_contract.manifest import EncoderManifest, Manifest, MatchingManifest
-from triptych_contract.vision_families import vision_family_of
+from triptych_contract.manifest import (
+    EncoderManifest,
+    ImageEncoderManifest,
+    Manifest,
+    MatchingManifest,
+)
+from triptych_contract.vision_families import Projection, vision_family_of
 
 
 def tasks_of(manifest: Manifest) -> list[str]:
@@ -9,6 +14,10 @@ def tasks_of(manifest: Manifest) -> list[str]:
     if isinstance(manifest, MatchingManifest):
         return ["embed", "token_embed", "score"]
     head = manifest.pooler.head
+    if isinstance(manifest, ImageEncoderManifest):
+        if manifest.reads_text:
+            return ["embed", "classify", "score"]
+        return ["embed", "classify"] if head else ["embed"]
     if isinstance(manifest, EncoderManifest) and not manifest.encoder.has_states:
         if not head:
             return ["embed", "score"]
@@ -17,11 +26,17 @@ def tasks_of(manifest: Manifest) -> list[str]:
     projector = manifest.pooler.projector
     if not projector or projector[0].in_width == manifest.language.width:
         tasks.append("token_embed")
-    if manifest.vision:
+    # Rows that depend on the prompt could not be sent back with another one.
+    if manifest.vision and vision_family_of(manifest.vision).projection != Projection.INSTRUCTED:
         tasks.append("image_embeds")
     if head:
         tasks.append(head.task)
     return [*tasks, "score"]
+
+
+def is_zero_shot(manifest: Manifest) -> bool:
+    """Whether it classifies by the labels that a request names."""
+    return isinstance(manifest, ImageEncoderManifest) and manifest.reads_text
 
 
 def can_cross(manifest: Manifest) -> bool:
@@ -32,7 +47,7 @@ def can_cross(manifest: Manifest) -> bool:
 def compares(manifest: Manifest) -> bool:
     """Whether its vectors were trained so that their similarity means something."""
     pooler = manifest.pooler
-    if isinstance(manifest, MatchingManifest):
+    if isinstance(manifest, MatchingManifest | ImageEncoderManifest):
         return True
     if pooler.compares is not None:
         return pooler.compares
@@ -41,7 +56,9 @@ def compares(manifest: Manifest) -> bool:
 
 
 def ranks(manifest: Manifest) -> bool:
-    """Whether it scores a request that names no `score_method`."""
+    """Whether it ranks by default: it scores with no `score_method`, or its vectors compare."""
+    if isinstance(manifest, ImageEncoderManifest):
+        return True
     head = manifest.pooler.head
     return can_cross(manifest) if head and head.task == "classify" else compares(manifest)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from triptych_contract.manifest import Manifest
+from triptych_contract.manifest import Manifest, row_width
 
 NUMPY_TYPES = {
     "BOOL": "bool",
@@ -45,6 +45,7 @@ CACHE_SALT = "cache_salt"
 MAX_SAMPLES = 256
 GENERATE_INPUTS = [
     *_scalars("BYTES", "text_input", "messages", "documents", "image", CACHE_SALT),
+    *_lists("BYTES", "detail"),
     *_lists("INT32", "input_ids", "allowed_token_ids", "repeatable_token_ids"),
     *_scalars("INT32", "n", "max_tokens", "min_tokens", "truncate", "top_k", "top_logprobs"),
     *_scalars("FP32", "temperature", "top_p"),
@@ -67,10 +68,10 @@ GENERATE_OUTPUTS = [
 ]
 ENCODE_INPUTS = [
     *_scalars("BYTES", "task", "pooling", "truncation_side", "score_method", "prompt_name"),
-    *_lists("BYTES", "text_input", "image", "text_pair"),
+    *_lists("BYTES", "text_input", "image", "detail", "text_pair", "candidate_labels"),
     *_lists("INT32", "input_ids", "input_lengths", "returned_token_ids"),
     *_scalars("INT32", "truncate", "dimensions", "step_tag_id"),
-    *_scalars("BYTES", "messages"),
+    *_scalars("BYTES", "messages", "hypothesis_template"),
     *_scalars("BOOL", "normalize", "activation", "add_generation_prompt", "require_special_tokens"),
 ]
 ENCODE_OUTPUTS = [
@@ -81,10 +82,16 @@ ENCODE_OUTPUTS = [
 ]
 
 
+def generate_inputs(many_images: bool) -> list[TensorSpec]:
+    """`image` is a list only where it can be, since perf_analyzer then needs to be told a shape."""
+    images = TensorSpec("image", "BYTES", (-1 if many_images else 1,))
+    return [images if spec.name == images.name else spec for spec in GENERATE_INPUTS]
+
+
 def image_tensor_inputs(manifest: Manifest | None) -> list[TensorSpec]:
     """The two stand-ins for `image`. Their sizes are fixed, so that flat JSON arrays fit them."""
     side = manifest.vision.pixels.size if manifest and manifest.vision else -1
-    width = manifest.language.width if manifest else -1
+    width = row_width(manifest) if manifest else -1
     return [
         TensorSpec("pixel_values", "FP32", (3, side, side)),
         TensorSpec("image_embeds", "FP32", (-1, width)),
@@ -98,6 +105,10 @@ PREPROCESS_INPUTS = [
     TensorSpec("ready_pixels", "FP32", (-1, -1, -1, -1)),
     *_scalars("INT32", "first_item"),
 ]
+# `grid_only` asks how an image would be split, and for none of its pixels.
+SPLITTING_INPUTS = tuple(_scalars("BOOL", "split_image", "grid_only"))
+# For each image, the text that a Q-Former reads with it.
+INSTRUCTIONS = TensorSpec("instructions", "BYTES", (-1,))
 TICKET = "encode_ticket"
 CANCEL_TICKET = TensorSpec("encode_cancel_ticket", "UINT64")
 # The language model as an ensemble step. The items' ids are joined end to end.

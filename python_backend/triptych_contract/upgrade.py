@@ -32,7 +32,18 @@ def upgrade(stored: Json, version: int) -> Json:
     """`stored` is a manifest of that format version, without the version's own key."""
     if version <= 5:
         stored = _to_version_6(stored, version)
+    if version <= 6:
+        stored = _to_version_7(stored)
     return stored
+
+
+def _to_version_7(old: Json) -> Json:
+    """Version 7 names the vision encoder's family. Before it there were two."""
+    vision = old.get("vision")
+    if not vision:
+        return old
+    family = "deepseek_ocr2" if vision.get("tiling") else "blip2"
+    return {**old, "vision": {**vision, "family": family}}
 
 
 def _to_version_6(old: Json, version: int) -> Json:

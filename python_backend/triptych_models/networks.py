@@ -5,12 +5,17 @@ from collections.abc import Callable
 from torch import nn
 
 from triptych_contract.language_families import LANGUAGE_FAMILIES
-from triptych_models.families import flow, matching, qformer, sam, vit
+from triptych_models.families import clip, connectors, flow, image_head, matching, qformer, sam, vit
 from triptych_models.family import load_family
 
 # Each with its config class. A language model's networks come from its registry entry.
 _VISION_NETWORKS: list[tuple[Callable[..., nn.Module], type]] = [
+    (clip.TextTower, clip.TextTowerConfig),
+    (connectors.MlpConnector, connectors.MlpConfig),
+    (connectors.ShuffleConnector, connectors.ShuffleConfig),
     (flow.Flow, flow.FlowConfig),
+    (image_head.ImageHead, image_head.ImageHeadConfig),
+    (matching.InstructedQFormer, matching.InstructedConfig),
     (matching.ImageBranch, matching.MatchingConfig),
     (matching.Matcher, matching.MatchingConfig),
     (matching.TextBranch, matching.MatchingConfig),

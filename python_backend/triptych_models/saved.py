@@ -76,8 +76,7 @@ def save(module: nn.Module, read: Callable[[str], Tensor], precision: str, path:
         "config": dataclasses.asdict(config),
         "precision": precision,
     }
-    for stale in path.parent.glob(f"{path.stem}-*.safetensors"):
-        stale.unlink()
+    remove(path)
     shards: list[str] = []
     for tensors in _in_shards(_parameters(_skeleton(description), read, PRECISIONS[precision])):
         shards.append(f"{path.stem}-{len(shards)}.safetensors")
@@ -86,7 +85,28 @@ def save(module: nn.Module, read: Callable[[str], Tensor], precision: str, path:
     path.write_text(json.dumps({**description, "shards": shards}, indent=2) + "\n")
 
 
+def remove(path: Path) -> None:
+    """Whatever `save` wrote there, if anything."""
+    path.unlink(missing_ok=True)
+    for shard in path.parent.glob(f"{path.stem}-*.safetensors"):
+        shard.unlink()
+
+
 def load(
+    path: Path, where: torch.device, share: Share | None = None
+) -> tuple[nn.Module, FloatTypes]:
+    """Ready to run: each layer's input is cast to the type of its weights."""
+    module, types = load_weights(path, where, share)
+    if types.stream != types.products:
+        for leaf in module.modules():
+            if isinstance(leaf, _PRODUCTS):
+                leaf.register_forward_pre_hook(lambda _, inputs: inputs[0].to(types.products))
+            elif isinstance(leaf, ops.Norm):  # CUDA's takes no other type than its weights'.
+                leaf.register_forward_pre_hook(lambda _, inputs: inputs[0].to(types.stream))
+    return module, types
+
+
+def load_weights(
     path: Path, where: torch.device, share: Share | None = None
 ) -> tuple[nn.Module, FloatTypes]:
     try:
@@ -105,12 +125,6 @@ def load(
         raise
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise TriptychError(f"cannot load {path}; export the model again ({error!r})") from error
-    if types.stream != types.products:
-        for leaf in module.modules():
-            if isinstance(leaf, _PRODUCTS):
-                leaf.register_forward_pre_hook(lambda _, inputs: inputs[0].to(types.products))
-            elif isinstance(leaf, ops.Norm):  # CUDA's takes no other type than its weights'.
-                leaf.register_forward_pre_hook(lambda _, inputs: inputs[0].to(types.stream))
     return module.requires_grad_(False).eval(), types
 
 

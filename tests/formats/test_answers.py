@@ -3,6 +3,7 @@
 `answers.json` has them. `v3/devices` has T5 and experts on `torch`, the settings that an export for
 an H100 stored, and a TensorRT export. `v4` has engines before a language model on `torch`.
 `v6` has one export of each kind, and an engine with limits of its own.
+`v7` has Idefics3, InstructBLIP, and a SigLIP whose tower is in bf16.
 An engine fits one TensorRT build, so only its graphs are kept, and the engines are built again.
 """
 
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from support import blip2, deepseek
+from support import blip2, deepseek, vision_chat
 from support.pretend_gpu import pretending_copy
 from support.serving import served
 from triptych_contract import layout
@@ -34,6 +35,7 @@ EXPORTS = {
     "v4/repository": {"mixed": PICTURE},
     "v5/repository": {"tuned": None},
     "v6/repository": {"int8": None, "engine": None},
+    "v7/repository": {"tiles": vision_chat.PICTURES[0], "instructed": PICTURE},
 }
 # These are below fp32, so a near tie between tokens may go another way on another processor.
 ROUNDED = ("old", "gpu", "int8")

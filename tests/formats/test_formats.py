@@ -103,6 +103,7 @@ def test_every_stored_repository_has_all_that_serve_asks_for():
         1,
         1,
         4,
+        3,
     ]
 
 
@@ -111,7 +112,7 @@ def test_every_stored_export_has_an_id_of_its_own_that_follows_its_weights(tmp_p
         return export_id_of(path.parent, read_manifest(path.parent, path.name.removesuffix(SUFFIX)))
 
     ids = [id_at(path) for path in Path(__file__).parent.glob(f"v*/*/*{SUFFIX}")]
-    assert len(set(ids)) == len(ids) == 17
+    assert len(set(ids)) == len(ids) == 20
 
     copy = shutil.copytree(VERSIONS[0] / "repository", tmp_path / "copy")
     assert id_at(copy / f"old{SUFFIX}") == OLD_IDS["v1"]
@@ -142,6 +143,12 @@ def test_a_version_6_encoder_and_matcher_verify():
     for name in ("encoder", "matching"):
         (manifest,) = verify(VERSIONS[5] / "repository", name)
         assert {one.passed for one in manifest.fidelity} == {True}
+
+
+def test_a_version_7_image_encoder_verifies():
+    (manifest,) = verify(VERSIONS[6] / "repository", "siglip")
+    assert manifest.precisions["vision_tower"] == "bf16"
+    assert {one.passed for one in manifest.fidelity} == {True}
 
 
 def test_a_bridge_exports(tmp_path):

@@ -2,7 +2,7 @@ from functools import cache, partial
 
 import pytest
 
-from support import blip2, deepseek
+from support import blip2, deepseek, image_encoders, vision_chat
 from support.serving import served
 from triptych_export.export import ExportOptions, export
 
@@ -25,6 +25,16 @@ SAVERS = {
     "ocr": deepseek.save_ocr,
     "llama": partial(deepseek.save_llama, tie_word_embeddings=True, rope_parameters=LLAMA_3),
     "qwen2": partial(deepseek.save_llama, kind="Qwen2", hidden_size=60),
+    "idefics3": vision_chat.save_idefics3,
+    "llava": vision_chat.save_llava,
+    "instructblip": vision_chat.save_instructblip,
+    "vit": image_encoders.save_vit,
+    "dinov2": image_encoders.save_dinov2,
+    "dinov2-classes": partial(
+        image_encoders.save_dinov2, class_name="Dinov2ForImageClassification"
+    ),
+    "clip": image_encoders.save_clip,
+    "siglip": image_encoders.save_siglip,
 }
 
 

@@ -12,7 +12,7 @@ SOURCE_ROOTS = ("clients", "export", "python_backend")
 RUNTIME_HOMES = ["*/triptych_contract/runtimes.py"]
 BLIP2_HOMES = ["*/families/blip2*"]
 DEEPSEEK_HOMES = ["*/families/deepseek*"]
-VISION_REGISTRY = "*/triptych_contract/vision_families.py"
+IMAGE_ENCODER_HOME = "*/families/image_encoder/*"
 # Each name, as a string or as a variable, and the files that may compare it.
 HOMES = {
     **{
@@ -24,9 +24,13 @@ HOMES = {
     "tensorrt": [*RUNTIME_HOMES, "*/runtime/tensorrt/*", "*/triptych_export/engines/*"],
     **dict.fromkeys(["blip-2", "BLIP2"], BLIP2_HOMES),
     **dict.fromkeys(["deepseek_ocr2", "deepseek_vl_v2", "DEEPSEEK_OCR2"], DEEPSEEK_HOMES),
-    "vit": ["*/triptych_export/towers.py"],
+    **dict.fromkeys(["instructblip", "INSTRUCTBLIP"], BLIP2_HOMES),
+    **{name: ["*/families/idefics3.py"] for name in ("idefics3", "IDEFICS3", ".splitting")},
+    **{name: ["*/families/llava.py"] for name in ("llava", "LLAVA")},
+    **{name: [IMAGE_ENCODER_HOME] for name in ("dinov2", "clip", "siglip", "IMAGE_ENCODER")},
+    "vit": ["*/triptych_export/towers.py", IMAGE_ENCODER_HOME],
     # This field of a manifest is set for one family alone, so reading it asks the same question.
-    ".tiling": [*DEEPSEEK_HOMES, VISION_REGISTRY, "*/benchmarks/pages.py"],
+    ".tiling": [*DEEPSEEK_HOMES, "*/benchmarks/pages.py"],
 }
 
 

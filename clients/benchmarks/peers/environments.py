@@ -16,6 +16,8 @@ from triptych_contract.folders import cache_folder
 _TORCH = "torch==" + importlib.metadata.version("torch").partition("+")[0]
 _FROM_PYPI = {
     "openvino": ("openvino-genai", "optimum-intel>=2", "sentence-transformers", "datasets", _TORCH),
+    # OpenVINO converts SmolVLM only beside this release of transformers.
+    "openvino-images": ("optimum-intel[openvino]>=2", "transformers==4.57.*", "pillow", _TORCH),
     # optimum-onnx needs transformers 4, which sentence-transformers 6 does not run with.
     "onnx": ("sentence-transformers[onnx]<6", "transformers<4.58", "gguf", _TORCH),
 }

@@ -8,7 +8,7 @@ from typer import Option
 from triptych_contract.errors import TriptychError, quote
 
 _SUITE = Path(__file__).parents[2] / "benchmarks" / "suite.py"
-_PARTS = ("generation", "starter", "pooling", "replicas")
+_PARTS = ("generation", "starter", "pooling", "images", "replicas")
 _AT_FULL_SIZE = ("captions", "pages")
 
 

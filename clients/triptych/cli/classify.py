@@ -43,6 +43,8 @@ def classify(
     url: Url = "localhost:8001",
     api_key: ApiKey = None,
     input_file: Rows = None,
+    label: Annotated[list[str] | None, Option(help="A class to choose from. Repeatable.")] = None,
+    template: Annotated[str | None, Option(help="A text with {} where a --label goes.")] = None,
     activation: Activation = True,
     truncate: Truncate = None,
     as_json: Json = False,
@@ -52,9 +54,16 @@ def classify(
 ) -> None:
     """Print each text's likeliest class, or with a token classifier each token's.
 
+    SigLIP and CLIP have no classes of their own, and choose among those of --label.
+
     Example: triptych classify --model bert-base-NER "Ada lives in London"
     """
-    options: dict[str, Any] = {"activation": None if activation else False, "truncate": truncate}
+    options: dict[str, Any] = {
+        "activation": None if activation else False,
+        "truncate": truncate,
+        "candidate_labels": label or None,
+        "hypothesis_template": template,
+    }
 
     def result(row: Row, found: list[Classification]) -> Result:
         fields = map(dataclasses.asdict, found)

@@ -14,6 +14,7 @@ from triptych.cli.options import (
     ApiKey,
     Bulk,
     Column,
+    Detail,
     Format,
     Json,
     Model,
@@ -30,7 +31,8 @@ from triptych_contract.errors import TriptychError
 def generate(
     model: Model,
     prompt: Annotated[str | None, Argument(help="May be left out with --image.")] = None,
-    image: Path | None = None,
+    image: Annotated[list[Path] | None, Option(help="Repeatable; all go into one prompt.")] = None,
+    detail: Detail = None,
     url: Url = "localhost:8001",
     api_key: ApiKey = None,
     input_file: Rows = None,
@@ -68,6 +70,7 @@ def generate(
         "length_penalty": length_penalty,
         "stop_words": stop or None,
         "truncate": truncate,
+        "detail": detail,
     }
     if out and out.suffix.lower() == ".npy":
         raise TriptychError("text cannot go into a .npy file; use .jsonl")
@@ -93,7 +96,8 @@ def generate(
         return [Result([fields], [answer.text])]
 
     with Client(url, api_key=api_key) as client:
-        given = [Row(prompt, image)] if alone else []
+        # A row has one picture, which its result names. `arguments` adds several.
+        given = [Row(prompt, image[0] if image and len(image) == 1 else None)] if alone else []
         source = bulk.source(given, client, model)
         if not alone or out or as_json:
             command = ("generate", model, arguments(Row()))

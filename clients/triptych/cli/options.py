@@ -42,6 +42,9 @@ Out = Annotated[
 Column = Annotated[str | None, Option(help="The column or key that holds the text.")]
 Format = Annotated[str | None, Option("--format", help="text, csv or jsonl. Default: by the name.")]
 Truncate = Annotated[int | None, Option(help="Keep this many tokens; -1 for as many as fit.")]
+Detail = Annotated[
+    str | None, Option(help="low reads a picture as one tile, and high as many. Default: auto.")
+]
 
 INDEX_SUFFIX = ".parquet"
 _INPUT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson")

@@ -174,7 +174,7 @@ class Journal:
             "SELECT text, image, line, error, digest, stamp, columns, vector "
             "FROM records LEFT JOIN vectors USING (digest) ORDER BY position"
         )
-        cursor.row_factory = sqlite3.Row  # type: ignore[assignment]
+        cursor.row_factory = sqlite3.Row
         while rows := cursor.fetchmany(GROUP_ROWS):
             yield [(_record_of(row), row["vector"]) for row in rows]
 

@@ -108,8 +108,9 @@ class Index:
         columns = {}
         for column in self.facts.columns:
             value = row.get(column.stored_name)
-            is_encoded = column.is_json and value is not None
-            columns[column.name] = json.loads(value) if is_encoded else value
+            if column.is_json and value is not None:
+                value = json.loads(value)
+            columns[column.name] = value
         image = None
         if row["image"] is not None:
             folder = paths.folder_of(self.path)

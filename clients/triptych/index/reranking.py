@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from triptych.bulk.asking import Asker
 from triptych.bulk.rows import Row
@@ -24,6 +25,7 @@ def rerank(
 
     def ask(rows: Sequence[Row], export_id: str) -> list[float]:
         texts = [row.text or "" for row in rows]
+        inputs: dict[str, Any]
         # A score takes pictures only as its first side.
         if isinstance(query, Path):
             inputs = {"queries": None, "image": [query.absolute()], "documents": texts}
@@ -33,8 +35,10 @@ def rerank(
         else:
             inputs = {"queries": query, "documents": texts}
         # A row that fitted the embedding model need not fit this one, with the query beside it.
-        options = {"export_id": export_id, "score_method": method, "truncate": -1}
-        return list(map(float, client.score(info.name, **inputs, **options)))
+        scores = client.score(
+            info.name, **inputs, export_id=export_id, score_method=method, truncate=-1
+        )
+        return list(map(float, scores))
 
     items = [_item(hit.entry, query, info) for hit in hits]
     if items and all(item.error for item in items):

@@ -89,6 +89,10 @@ async def _encode(
     options["activation" if task.endswith("classify") else "normalize"] = body.use_activation
     if isinstance(body, schemas.Embeddings):
         options |= {"dimensions": body.dimensions, "prompt_name": body.prompt_name}
+    options |= {
+        "candidate_labels": body.candidate_labels,
+        "hypothesis_template": body.hypothesis_template,
+    }
     if (body.input is None) == (body.messages is None):
         raise InvalidRequest("give one of input and messages")
     if body.input is None:
@@ -138,7 +142,7 @@ def _one_item(parts: list[dict[str, Any]]) -> dict[str, Any]:
             raise InvalidRequest(f"a query takes text and image_url parts, not {quote(part)}")
     if len(images) > 1:
         raise InvalidRequest("the query holds more than one image; it takes one")
-    return {"texts": "\n".join(texts) or None, "image": images or None}
+    return {"texts": "\n".join(texts) or None, "image": [one.url for one in images] or None}
 
 
 def _head(prefix: str, model: ModelInfo, found: Encoding) -> dict[str, Any]:

@@ -114,6 +114,8 @@ class Pooled(Body):
 class Classify(Pooled):
     input: Inputs | None = None
     messages: Messages | None = None
+    candidate_labels: Texts | None = Field(None, description="For a zero-shot classifier.")
+    hypothesis_template: str | None = None
     add_generation_prompt: bool | None = None
 
 

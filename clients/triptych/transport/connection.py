@@ -17,6 +17,7 @@ from triptych_contract.errors import (
 File: TypeAlias = "str | os.PathLike[str] | None"
 # Triton's own refusals carry no code on a stream, and none of our words.
 _TRITON_REFUSALS = ("unexpected", "Unexpected")
+_TOO_MANY_IMAGES = re.compile(r"input 'image' for model '(.+?)'\. Expected \[1\], got \[[1-9]\d*\]")
 KEY_VARIABLE = "TRIPTYCH_API_KEY"
 # On gRPC it is Triton that checks the key, and only in a header with this prefix.
 GRPC_KEY_NAME = "api-key"
@@ -108,6 +109,9 @@ def explain(message: str, callers_fault: bool = False) -> TriptychError:
         return TimedOut(str(ours))  # Which is not retried.
     if ours:
         return ours
+    too_many = _TOO_MANY_IMAGES.search(message)
+    if too_many:
+        return InvalidRequest(f"a prompt for {too_many[1]} cannot hold more than one image")
     if callers_fault or any(word in message for word in _TRITON_REFUSALS):
         return InvalidRequest(message)
     return InternalError(message)

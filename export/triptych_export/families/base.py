@@ -86,7 +86,8 @@ class SourceModel(ABC):
         """What the network itself decides about pooling."""
 
     @abstractmethod
-    def language_spec(self) -> TextSpec: ...
+    def language_spec(self) -> TextSpec | None:
+        """None for a model that reads no text."""
 
     def vision_spec(self) -> VisionSpec | None:
         return None
@@ -105,6 +106,10 @@ class SourceModel(ABC):
     @abstractmethod
     def manifest(self, target: Target, **shared: Any) -> Manifest:
         """`shared` has the fields that do not depend on the family."""
+
+    def with_shortcuts(self, manifest: Manifest) -> Manifest:
+        """Faster ways to read its inputs, which an export keeps if the gate still passes."""
+        return manifest
 
     @abstractmethod
     def components(self, destination: Destination) -> list[Component]:

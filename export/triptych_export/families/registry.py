@@ -4,11 +4,12 @@ The families of language models are one entry here, and have their own list in
 `triptych_contract.language_families`.
 """
 
-from triptych_export.families import generating
+from triptych_export.families import generating, idefics3, llava
 from triptych_export.families.any_encoder import model as any_encoder
 from triptych_export.families.base import Family, Source, SourceModel, UnknownFamily
-from triptych_export.families.blip2 import captioning, matching, trained_bridge
+from triptych_export.families.blip2 import captioning, instructed, matching, trained_bridge
 from triptych_export.families.deepseek import model as deepseek
+from triptych_export.families.image_encoder import model as image_encoder
 
 ANY_ENCODER = Family(
     name="any text model that transformers loads",
@@ -46,6 +47,34 @@ FAMILIES = [
         takes=deepseek.takes,
         open=deepseek.open_model,
         generates=True,
+        reads_images=True,
+    ),
+    Family(
+        name="InstructBLIP",
+        takes=instructed.takes,
+        open=instructed.open_model,
+        generates=True,
+        reads_images=True,
+    ),
+    Family(
+        name="Idefics3 and SmolVLM",
+        takes=idefics3.takes,
+        open=idefics3.open_model,
+        generates=True,
+        reads_images=True,
+    ),
+    Family(
+        name="LLaVA 1.5",
+        takes=llava.takes,
+        open=llava.open_model,
+        generates=True,
+        reads_images=True,
+    ),
+    Family(
+        name="the image encoders ViT, DINOv2, CLIP and SigLIP",
+        takes=image_encoder.takes,
+        open=image_encoder.open_model,
+        generates=False,
         reads_images=True,
     ),
     Family(

@@ -209,6 +209,5 @@ def _sides(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[T
 
 
 def _vision_specs(manifest: Manifest) -> list[QuantSpec]:
-    return [
-        one for graph, one in manifest.quantization.items() if graph in layout.IMAGE_GRAPH_TENSORS
-    ]
+    specs = manifest.quantization.items()
+    return [one for graph, one in specs if layout.GRAPH_HOMES[graph] != layout.LANGUAGE_MODEL]

@@ -3,23 +3,28 @@
 The networks are compared from token ids on, so nothing else would notice a lost chat template.
 """
 
+import io
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import transformers
 from jinja2 import TemplateError
+from PIL import Image
 
 from triptych_backend.arrays import Tensors, strings
 from triptych_backend.context import Context
 from triptych_backend.inputs.chat import Chat
 from triptych_backend.inputs.items import Item
+from triptych_backend.inputs.pictures import read_pictures
 from triptych_backend.inputs.prompts import Prompts
 from triptych_backend.inputs.request import Inputs
+from triptych_backend.stages.preprocess import PreprocessStage
+from triptych_backend.stages.prompt_images import measure
 from triptych_contract.errors import InvalidRequest, quote
 from triptych_contract.manifest import (
     EncoderManifest,
@@ -41,7 +46,7 @@ TEXTS = (
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _QUESTION = {"role": "user", "content": " What is 猫? "}
 _ANSWER = {"role": "assistant", "content": "A cat."}
-_CHATS = ([_QUESTION], [_SYSTEM, _QUESTION], [_QUESTION, _ANSWER, _QUESTION])
+CHATS = ([_QUESTION], [_SYSTEM, _QUESTION], [_QUESTION, _ANSWER, _QUESTION])
 
 
 @dataclass(frozen=True)
@@ -64,17 +69,26 @@ def prompt_ids(
     trust_remote_code: bool,
     make_cases: MakeCases | None = None,
 ) -> Measurement:
-    """The cases are `text_cases`, unless the family makes its own."""
+    """For a model that reads text. The cases are `text_cases`, unless the family makes its own."""
     make_cases = make_cases or partial(text_cases, checkpoint)
-    context = Context(repository, manifest, Settings(), call=_no_other_stage)
+
+    def preprocess(role: str, request: Tensors) -> Tensors:
+        with closing(PreprocessStage(context)) as stage:
+            return stage.answer(Inputs(request, context.settings))
+
+    context = Context(repository, manifest, Settings(), call=preprocess)
     tokenizer = context.load_tokenizer()
     prompts = Prompts(context, tokenizer)
     chat = Chat(context, tokenizer)
 
     def read(request: Tensors) -> Item:
-        inputs = chat.as_prompt(Inputs(request, context.settings), add_generation_prompt=True)
+        inputs = chat.as_chat_if_unmarked(Inputs(request, context.settings))
+        inputs = chat.as_prompt(inputs, add_generation_prompt=True)
+        pictures = [measure(context, one, None) for one in read_pictures(inputs, manifest)]
         seconds = inputs.texts("text_pair", "max_items") or None
-        (item,) = prompts.items(inputs, None, "right", seconds=seconds)
+        (item,) = prompts.items(
+            inputs, None, "right", seconds=seconds, measured=pictures, together=True
+        )
         return item
 
     def agrees(case: PromptCase) -> bool:
@@ -100,8 +114,10 @@ def prompt_ids(
     return compare.at_least("prompt ids: share the same", share, limit=1.0)
 
 
-def _no_other_stage(role: str, request: Tensors) -> NoReturn:
-    raise AssertionError("reading a prompt calls no other stage")
+def picture_file(width: int, height: int) -> bytes:
+    file = io.BytesIO()
+    Image.new("RGB", (width, height)).save(file, "PNG")
+    return file.getvalue()
 
 
 @contextmanager
@@ -115,7 +131,7 @@ def _their_own(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
 
 
 def text_cases(
-    checkpoint: Checkpoint, manifest: Manifest, options: dict[str, Any]
+    checkpoint: Checkpoint, manifest: Manifest, options: dict[str, Any], chats: bool = True
 ) -> Iterator[PromptCase]:
     """Texts, pairs and chats. `options` tell `from_pretrained` where the checkpoint is."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(**options)
@@ -131,12 +147,12 @@ def text_cases(
         }
         segments = theirs["token_type_ids"] if reads_segments else None
         yield PromptCase(quote(texts), request, theirs["input_ids"], segments)
-    if tokenizer.chat_template:
+    if chats and tokenizer.chat_template:
         yield from _chat_cases(tokenizer)
 
 
 def _chat_cases(tokenizer: Any) -> Iterator[PromptCase]:
-    for messages in _CHATS:
+    for messages in CHATS:
         try:
             theirs = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         except (TemplateError, ValueError):  # Some templates refuse a system message.

@@ -1,6 +1,6 @@
 """The gate's own side: an export's graphs, driven as the server drives them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,16 +11,22 @@ from triptych_backend.arrays import Floats
 from triptych_backend.inputs.families.base import ChainedGraphs
 from triptych_backend.inputs.families.registry import image_processor
 from triptych_backend.inputs.images import to_pixel_values
+from triptych_backend.inputs.request import Inputs
 from triptych_backend.runtime.device.hardware import gpu_name
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.matching import MatchingNetworks
 from triptych_backend.runtime.protocol import EncoderRunner, Export, Graph
 from triptych_backend.runtime.tensorrt.runtime import TensorRtRuntime
+from triptych_backend.stages.instructed_projection import InstructedProjectionStage
 from triptych_contract import layout
 from triptych_contract.manifest import Manifest, VisionSpec
 from triptych_contract.serving import settings_for
+from triptych_contract.vision_families import Projection, vision_family_of
 from triptych_export.engines.simulation import SimulatedEngine
 from triptych_export.progress import track
+
+# What a Q-Former that reads the prompt is given with each of the gate's images.
+INSTRUCTION = "Question: what is in this picture, and what colour is it? Answer:"
 
 
 def loader(repository: Path, manifest: Manifest, **changes: int) -> Loader:
@@ -42,11 +48,22 @@ def image_rows(repository: Path, manifest: Manifest, images: Sequence[Image]) ->
     processor = image_processor(manifest.vision)
     load = loader(repository, manifest)
     encode = processor.load_encoder(load)
-    project = ChainedGraphs(load, layout.PROJECTION)
+    project = _projection(load, manifest.vision)
+    no_options = Inputs({}, load.export.settings)
     image_embeds = []
     for group in track(in_groups(images), "Running the exported vision encoder"):
-        image_embeds += project(encode([processor.preprocess(image) for image in group]))
+        image_embeds += project(encode([processor.preprocess(one, no_options) for one in group]))
     return image_embeds
+
+
+def _projection(load: Loader, vision: VisionSpec) -> Callable[[list[Floats]], list[Floats]]:
+    projection = vision_family_of(vision).projection
+    if projection is Projection.IN_ENCODER:
+        return list
+    if projection is Projection.LINEAR:
+        return ChainedGraphs(load, layout.PROJECTION)
+    stage = InstructedProjectionStage(load)
+    return lambda images: [stage.project(features, INSTRUCTION) for features in images]
 
 
 def in_groups(images: Sequence[Image]) -> list[list[Image]]:

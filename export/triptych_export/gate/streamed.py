@@ -1,6 +1,6 @@
 """A model of transformers whose large layers read their weights as they run, and then drop them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ from transformers.initialization import no_init_weights
 
 from triptych_contract.errors import TriptychError
 from triptych_export.checkpoint import Checkpoint
-from triptych_export.weights import WeightFiles
+from triptych_export.weights import WeightFiles, with_new_start
 
 MOST_RESIDENT_BYTES = 2 * 2**30
 _TIED = ("wte", "embed_tokens", "shared", "lm_head")
@@ -25,15 +25,23 @@ class _StreamedLinear(nn.Linear):
         return functional.linear(input, self.read(), self.bias)
 
 
-def load(checkpoint: Checkpoint, class_name: str) -> Any:
-    """By transformers' own names for the weights. `from_pretrained` would hold them all."""
+def load(checkpoint: Checkpoint, class_name: str, renames: Mapping[str, str] | None = None) -> Any:
+    """By transformers' own names for the weights. `from_pretrained` would hold them all.
+
+    Where a checkpoint names them otherwise, `renames` brings its names and the model's to one form.
+    """
     try:
         with checkpoint.for_transformers() as folder:
             config = transformers.AutoConfig.from_pretrained(folder)
     except Exception as error:  # transformers has no one base class for its failures.
         raise cannot_load(checkpoint, error) from error
     files = WeightFiles.in_folder(checkpoint.with_weights())
-    return build(checkpoint, class_name, config, files, partial(_key, files=files))
+    files.rename_starts(renames or {})
+
+    def key_of(name: str) -> str:
+        return _key(with_new_start(name, renames or {}), files)
+
+    return build(checkpoint, class_name, config, files, key_of)
 
 
 def build(

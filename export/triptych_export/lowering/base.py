@@ -25,8 +25,8 @@ from triptych_export.quantization.int8 import (
     mix,
     quantise_per_output,
 )
-from triptych_export.tracing import trace
 from triptych_models.layers import ops, planes, rotary
+from triptych_models.tracing import trace
 
 _ARITHMETIC: dict[object, str] = {operator.add: "Add", operator.mul: "Mul"}
 
@@ -64,8 +64,10 @@ class Lowering(ABC):
             ops.FlowAttention: partial(rotary_rules.flow_attention, self),
             ops.Join: self.join,
             ops.LearnedRows: self.learned_rows,
+            ops.MeanRow: self.mean_row,
             ops.OutputHead: self.output_head,
             ops.Patches: self.patches,
+            ops.PixelShuffle: self.pixel_shuffle,
             ops.QueryKeyNorm: self.query_key_norm,
             ops.RelativeBias: self.relative_bias,
             ops.Reshape: self.reshape,
@@ -261,6 +263,14 @@ class Lowering(ABC):
     def reshape(self, node: fx.Node, op: ops.Reshape, x: str) -> str:
         return self.writer.node("Reshape", self.wide(x), self.writer.constant(*op.shape))
 
+    def mean_row(self, node: fx.Node, _: ops.MeanRow, x: str) -> str:
+        return self.writer.node("ReduceMean", self.wide(x), self.writer.constant(1))
+
+    def pixel_shuffle(self, node: fx.Node, op: ops.PixelShuffle, x: str) -> str:
+        add, constant = self.writer.node, self.writer.constant
+        apart = add("Reshape", self.wide(x), constant(*op.apart))
+        return add("Reshape", add("Transpose", apart, perm=[0, 1, 3, 2, 4]), constant(*op.joined))
+
     def relative_bias(self, node: fx.Node, op: ops.RelativeBias, distances: str) -> str:
         add, constant = self.writer.node, self.writer.constant
         by_distance = self.put(node, "by_distance", self.read(node, "weight")[op.buckets].T)
@@ -273,13 +283,15 @@ class Lowering(ABC):
 
     def patches(self, node: fx.Node, op: ops.Patches, pixels: str) -> str:
         add = self.writer.node
-        kernel = self.put(node, "conv.weight"), self.put(node, "conv.bias")
+        kernel = [self.put(node, f"conv.{name}") for name, _ in op.conv.named_parameters()]
         planes = add("Conv", pixels, *kernel, strides=list(op.conv.stride))
         rows = add(
             "Transpose", add("Reshape", planes, self.writer.constant(0, 0, -1)), perm=[0, 2, 1]
         )
-        first = self.for_each_item(self.put(node, "class_token"), pixels)
-        return add("Add", add("Concat", first, rows, axis=1), self.put(node, "positions"))
+        if op.class_token is not None:
+            first = self.for_each_item(self.put(node, "class_token"), pixels)
+            rows = add("Concat", first, rows, axis=1)
+        return add("Add", rows, self.put(node, "positions"))
 
     def for_each_item(self, rows: str, like: str) -> str:
         add = self.writer.node

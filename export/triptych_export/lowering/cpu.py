@@ -110,6 +110,8 @@ class CpuLowering(Lowering):
         add = self.writer.node
         if op.kind == "silu":
             return add("Mul", x, add("Sigmoid", x))
+        if op.kind == "quick_gelu":
+            return add("QuickGelu", x, domain=MICROSOFT, alpha=ops.QUICK_GELU_SLOPE)
         if op.kind == "gelu_tanh":
             return add("FastGelu", x, domain=MICROSOFT)
         return add({"gelu": "Gelu", "relu": "Relu", "tanh": "Tanh"}[op.kind], x)

@@ -104,6 +104,8 @@ class TensorRtLowering(Lowering):
         x = self.wide(x)
         if op.kind == "silu":
             return add("Mul", x, add("Sigmoid", x))
+        if op.kind == "quick_gelu":
+            return add("Mul", x, add("Sigmoid", add("Mul", x, scalar(ops.QUICK_GELU_SLOPE))))
         if op.kind == "gelu":
             step = add("Erf", add("Div", x, scalar(math.sqrt(2))))
         elif op.kind == "gelu_tanh":

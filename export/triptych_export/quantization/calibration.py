@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from triptych_export.tracing import trace
 from triptych_export.weights import Network
 from triptych_models.layers.ops import OutputHead
+from triptych_models.tracing import trace
 
 # A layer's name -> each input channel's root mean square; with MEAN after it, that channel's mean.
 ChannelSizes = dict[str, Tensor]

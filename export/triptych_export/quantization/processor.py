@@ -1,10 +1,12 @@
-"""Which int8 kernels pay on this processor.
+"""Which kernels pay on this processor.
 
 It is decided from the processor's features, so a checkpoint gives the same export each time.
 """
 
 from functools import cache
 from pathlib import Path
+
+from triptych_backend.runtime.torch.amx import has_amx
 
 # The names that Linux gives the instructions for int8 dot products: x86's VNNI, and Arm's.
 _DOT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
@@ -23,6 +25,11 @@ def hadamard_pays(width: int) -> bool:
     It beats both fp32 and int8 in groups, with VNNI and without.
     """
     return width >= _LEAST_WIDTH
+
+
+def amx_pays(width: int) -> bool:
+    """Whether a vision tower in bf16 is worth the import of torch in its stage."""
+    return width >= _LEAST_WIDTH and has_amx()
 
 
 def groups_pay(width: int) -> bool:

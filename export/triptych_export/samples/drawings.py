@@ -84,5 +84,30 @@ def _clutter(seed: int) -> Image.Image:
 JUDGED: tuple[Callable[[], Image.Image], ...] = (stop_sign, yin_yang, sunflower, umbrella)
 
 
+def side_by_side() -> Image.Image:
+    """The judged drawings in a row."""
+    row = Image.new("RGB", (len(JUDGED) * _SIDE, _SIDE))
+    for index, draw in enumerate(JUDGED):
+        row.paste(draw(), (index * _SIDE, 0))
+    return row
+
+
+def varied() -> list[Image.Image]:
+    """The judged drawings, and a wide and a tall part of each, which a model is less sure of."""
+    pictures = []
+    for draw in JUDGED:
+        whole = draw()
+        pictures += [whole, whole.crop((0, 30, 400, 250)), whole.crop((170, 60, 400, _SIDE))]
+    return pictures
+
+
+def enlarged(draw: Callable[[], Image.Image], shorter_side: int) -> Image.Image:
+    """As a camera's picture: of 4 by 3, with grain in every pixel."""
+    size = (shorter_side * 4 // 3, shorter_side)
+    pixels = np.asarray(draw().resize(size, Image.Resampling.NEAREST), np.int16)
+    grain = np.random.default_rng(0).integers(-12, 13, pixels.shape, np.int16)
+    return Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8))
+
+
 def calibration_pictures() -> list[Image.Image]:
     return [_clutter(seed) for seed in range(4)]

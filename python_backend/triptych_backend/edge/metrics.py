@@ -35,7 +35,7 @@ _DESCRIPTIONS = {
     "reserved_cache_tokens": "The tokens of the blocks that running sequences hold",
     "image_cache_hits_total": "Images that did not need encoding again",
     "image_cache_misses_total": "Images that were encoded",
-    "page_batches_total": "Batches of pages' tiles or views",
+    "page_batches_total": "Batches of images' tiles or views",
     "image_cache_bytes": "What the image cache holds",
 }
 _SIZES = ("cache_blocks_total",)  # A gauge, despite its name.

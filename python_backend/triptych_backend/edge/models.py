@@ -226,6 +226,13 @@ class Matcher(_EncodeEntryPoint):
         return MatchingStage(context)
 
 
+class ImageEncoder(_EncodeEntryPoint):
+    def build(self, context: Context) -> QueueStage:
+        from triptych_backend.stages.image_encoder import ImageEncoderStage
+
+        return ImageEncoderStage(context)
+
+
 class Preprocess(_AnswersLater):
     role = layout.PREPROCESS
 
@@ -246,6 +253,16 @@ class VisionEncoder(_AnswersAtOnce):
 
 class Projection(VisionEncoder):
     role = layout.PROJECTION
+
+
+class InstructedProjection(_AnswersAtOnce):
+    role = layout.PROJECTION
+
+    def build(self, context: Context) -> BatchStage:
+        from triptych_backend.runtime.loading import Loader
+        from triptych_backend.stages.instructed_projection import InstructedProjectionStage
+
+        return InstructedProjectionStage(Loader(context.export))
 
 
 class Pooling(_AnswersAtOnce):

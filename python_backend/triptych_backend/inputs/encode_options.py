@@ -13,11 +13,13 @@ from triptych_contract.manifest import (
     Manifest,
 )
 from triptych_contract.pooler import POOLINGS, SCORE_METHODS, TOKEN_POOLINGS
-from triptych_contract.tasks import can_cross, compares, tasks_of
+from triptych_contract.tasks import can_cross, compares, is_zero_shot, tasks_of
 
 _FOR_VECTORS = ("normalize", "dimensions")
 _COMPARES_TEXTS = "sentence-transformers/all-MiniLM-L6-v2 or cross-encoder/ms-marco-MiniLM-L6-v2"
-_COMPARES_IMAGES = "Salesforce/blip2-itm-vit-g"
+_COMPARES_IMAGES = "google/siglip-base-patch16-224"
+_ZERO_SHOT = f"{_COMPARES_IMAGES}, which takes its labels from the request"
+ZERO_SHOT_INPUTS = ("candidate_labels", "hypothesis_template")
 _FOR_STEP = ("step_tag_id", "returned_token_ids")
 
 
@@ -37,7 +39,13 @@ def read_task(inputs: Inputs, manifest: Manifest) -> str:
     """By default, what the checkpoint was made for."""
     head = manifest.pooler.head
     tasks = tasks_of(manifest)
-    default = head.task if head else "classify" if "activation" in inputs else "embed"
+    if not is_zero_shot(manifest):
+        inputs.refuse(ZERO_SHOT_INPUTS, f"{manifest.name} is not a model like {_ZERO_SHOT}")
+    default = "embed"
+    if head:
+        default = head.task
+    elif "activation" in inputs or "candidate_labels" in inputs:
+        default = "classify"
     if "score_method" in inputs or ("text_pair" in inputs and (not head or can_cross(manifest))):
         default = "score"
     task = inputs.texts("task", "max_items")[0] if "task" in inputs else default

@@ -76,6 +76,14 @@ def encode_outputs(
     }
 
 
+def check_output_size(inputs: Inputs, num_rows: int, width: int) -> None:
+    most = inputs.settings.limits.max_output_bytes
+    if 4 * num_rows * width > most:
+        raise InvalidItem(
+            f"the output would pass max_output_bytes ({most}); send fewer items at a time"
+        )
+
+
 def _split(rows: Floats, side: Side) -> list[Floats]:
     return np.split(rows, np.cumsum(side.row_counts())[:-1])
 
@@ -95,7 +103,6 @@ def _similarities(firsts: list[Floats], seconds: list[Floats]) -> Floats:
 class EncodeReader:
     def __init__(self, context: Context) -> None:
         self._manifest = context.manifest
-        self._max_output_bytes = context.settings.limits.max_output_bytes
         tokenizer = context.load_tokenizer()
         self.prompts = Prompts(context, tokenizer)
         self.chat = Chat(context, tokenizer)
@@ -121,23 +128,17 @@ class EncodeReader:
         else:
             sources = [(self.prompts.items(inputs, keep, cut, prompt, seconds, measured), prompt)]
 
-        sides, num_rows = [], 0
+        sides = []
+        num_rows = 0
         for items, prefix in sources:
             side = Side([], replace(options.pooling, skip=self._tokens_to_skip(prefix)))
             for item in self.fitted(items, reply, keep is not None, cut if fit else None):
                 side.items.append(item)
                 num_rows += item.num_tokens if options.pooling.per_token else 1
-                self.check_output_size(num_rows, options.width)
+                check_output_size(inputs, num_rows, options.width)
             sides.append(side)
         offsets = options.pooling.per_token and task != "score" and "text_input" in inputs
         return EncodeRequest(options, sides, offsets)
-
-    def check_output_size(self, num_rows: int, width: int) -> None:
-        if 4 * num_rows * width > self._max_output_bytes:
-            raise InvalidItem(
-                f"the output would pass max_output_bytes ({self._max_output_bytes}); "
-                "send fewer items at a time"
-            )
 
     def _prompt(self, inputs: Inputs) -> tuple[str, str]:
         """The text to put before this request's items, and the checkpoint's default for that."""

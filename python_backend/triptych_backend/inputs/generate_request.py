@@ -47,7 +47,7 @@ def read_generation(
     )
 
     keep, fit = read_truncate(inputs)
-    (item,) = prompts.items(inputs, keep, "left", measured=measured)
+    (item,) = prompts.items(inputs, keep, "left", measured=measured, together=True)
     if "max_tokens" not in inputs or (max_tokens and inputs.flag("fit_max_tokens")):
         # Where the prompt is being cut to fit, the default leaves it at least half the context.
         taken = min(item.num_tokens, prompts.max_length // 2) if fit else item.num_tokens
@@ -58,8 +58,7 @@ def read_generation(
     if excess > 0:
         raise InvalidItem(
             f"the prompt ({item.num_tokens} tokens) plus max_tokens ({max_tokens}) exceeds "
-            f"{prompts.limit_text} by {excess}; shorten one of them"
-            + ("" if "truncate" in inputs else ", or set truncate to -1")
+            f"{prompts.limit_text} by {excess}; shorten one of them" + _advice(inputs, item)
         )
     if prompt_logprobs:
         _check_prompt_scores(
@@ -84,6 +83,12 @@ def read_generation(
         prompt_logprobs=prompt_logprobs,
         top_logprobs=top_logprobs,
     )
+
+
+def _advice(inputs: Inputs, item: Item) -> str:
+    if any(picture.splits for picture in item.pictures):
+        return ", or set detail to low"
+    return "" if "truncate" in inputs else ", or set truncate to -1"
 
 
 def read_cache_salt(inputs: Inputs) -> bytes:

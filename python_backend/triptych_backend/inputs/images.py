@@ -21,6 +21,8 @@ Image.MAX_IMAGE_PIXELS = None
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 # JPEG's own limit. Resizing takes memory by the side, so a thin line can cost gigabytes.
 MAX_SIDE = 65535
+_MOST_RESIZED_WHOLE = 64
+_LEAST_REDUCTION = 3
 _BASE64 = re.compile(rb"[A-Za-z0-9+/_=\s-]+")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
@@ -57,8 +59,14 @@ def file_bytes(data: bytes, max_bytes: int, name: str = "image") -> bytes:
     return data
 
 
-def decode(file: bytes, max_pixels: int, name: str = "image") -> Image.Image:
-    """An image file as 8-bit RGB."""
+def decode(
+    file: bytes, max_pixels: int, name: str = "image", least_side: int | None = None
+) -> Image.Image:
+    """An image file as 8-bit RGB.
+
+    With `least_side`, a JPEG is decoded at a half, a quarter or an eighth of its size, as far as
+    both its sides stay that long.
+    """
     try:
         image = Image.open(io.BytesIO(file), formats=FORMATS)
         if image.width * image.height > max_pixels:
@@ -70,6 +78,8 @@ def decode(file: bytes, max_pixels: int, name: str = "image") -> Image.Image:
             raise InvalidRequest(
                 f"{name} has {image.width} x {image.height} pixels; a side may have {MAX_SIDE}"
             )
+        if least_side:
+            _reduce_jpeg(image, least_side)
         _match_transparent_colour_to_depth(image, file)
         image.load()
         with suppress(Exception):  # Viewers, too, show a picture whose EXIF block is broken.
@@ -87,10 +97,35 @@ def decode(file: bytes, max_pixels: int, name: str = "image") -> Image.Image:
 
 def to_pixel_values(image: Image.Image, preprocessing: Preprocessing) -> npt.NDArray[np.float32]:
     """RGB image -> [3, size, size]."""
-    resized = image.resize(
-        (preprocessing.size, preprocessing.size), Image.Resampling(preprocessing.resample)
+    return normalised(np.asarray(_square(image, preprocessing)), preprocessing)
+
+
+def least_decoded_side(preprocessing: Preprocessing) -> int:
+    """How far a JPEG may be reduced as it is decoded, so that the resizing still does the most."""
+    return _LEAST_REDUCTION * (
+        preprocessing.crop.edge if preprocessing.crop else preprocessing.size
     )
-    return normalised(np.asarray(resized), preprocessing)
+
+
+def _square(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    side = preprocessing.size
+    resample = Image.Resampling(preprocessing.resample)
+    crop = preprocessing.crop
+    if not crop:
+        return image.resize((side, side), resample)
+    width = height = crop.edge
+    if crop.keeps_shape:
+        width, height = (int(crop.edge * length / min(image.size)) for length in image.size)
+    left = (width - side) // 2
+    top = (height - side) // 2
+    box = (left, top, left + side, top + side)
+    if max(width, height) <= _MOST_RESIZED_WHOLE * side:
+        return image.resize((width, height), resample).crop(box)
+    # Whole, a thin line would take gigabytes. This way may round a pixel differently.
+    across = image.width / width
+    down = image.height / height
+    source = (box[0] * across, box[1] * down, box[2] * across, box[3] * down)
+    return image.resize((side, side), resample, box=source)
 
 
 def normalised(rgb: npt.NDArray[np.uint8], preprocessing: Preprocessing) -> npt.NDArray[np.float32]:
@@ -100,6 +135,15 @@ def normalised(rgb: npt.NDArray[np.uint8], preprocessing: Preprocessing) -> npt.
         np.array(one, np.float32)[:, None] for one in (preprocessing.mean, preprocessing.std)
     )
     return np.stack([row.take(rgb[..., n]) for n, row in enumerate((levels - mean) / std)])
+
+
+def _reduce_jpeg(image: Image.Image, least_side: int) -> None:
+    """Only by a factor that divides both sides: a part of a pixel at the edge would stretch it."""
+    for factor in (8, 4, 2):
+        divides = image.width % factor == 0 and image.height % factor == 0
+        if divides and min(image.size) >= factor * least_side:
+            image.draft(None, (image.width // factor, image.height // factor))
+            return
 
 
 def _match_transparent_colour_to_depth(image: Image.Image, file: bytes) -> None:

@@ -1,4 +1,4 @@
-"""One thing for a network to read: a text or a pair of texts, perhaps after an image."""
+"""One thing for a network to read: a text or a pair of texts, perhaps with images."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,14 +15,21 @@ _MAX_PIECE_FILE_BYTES = 8 * 2**20
 _Value = TypeVar("_Value")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Picture:
-    """An image in one of its three forms, and how many tokens it becomes."""
+    """An image as a file, as pixel values, or as the rows that the language model reads."""
 
-    num_tokens: int
     file: bytes | None = None
     pixels: Floats | None = None
     embeds: Floats | None = None
+    # Until it `is_measured`, this is the fewest that it can have.
+    num_tokens: int
+    is_measured: bool = True
+    # Whether it is cut into tiles, and once it is measured, how many there are down and across.
+    splits: bool | None = None
+    grid: tuple[int, int] = (0, 0)
+    # The text that a Q-Former reads with it.
+    instruction: str | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Item:
     `spans` has each id's place in its text, in characters, and `segments` its token type. Both are
     None when ids were given.
 
-    The picture's tokens come before `ids`; or, if it is `inline`, placeholders among them do.
+    A picture's tokens come before `ids`; or, if they are `inline`, placeholders among them do.
     """
 
     name: str
@@ -40,13 +47,15 @@ class Item:
     texts: tuple[range, ...] = ()
     spans: list[Span] | None = None
     segments: list[int] | None = None
-    picture: Picture | None = None
+    pictures: tuple[Picture, ...] = ()
     inline: bool = False
     is_cut: bool = False
+    # What the ids were made from, if that was one text.
+    text: str | None = None
 
     @property
     def num_image_tokens(self) -> int:
-        return self.picture.num_tokens if self.picture and not self.inline else 0
+        return 0 if self.inline else sum(picture.num_tokens for picture in self.pictures)
 
     @property
     def num_tokens(self) -> int:
@@ -118,10 +127,10 @@ def pieces(
     items: Sequence[Item], max_images: int = layout.MAX_BATCH_IMAGES
 ) -> Iterator[tuple[int | None, Sequence[Item]]]:
     """Runs of items, each with its first item's number (None when the request has only one)."""
-    most = max_images if items[0].picture else _MAX_PIECE_ITEMS
+    most = max_images if items[0].pictures else _MAX_PIECE_ITEMS
     start = num_tokens = num_bytes = 0
     for index, item in enumerate(items):
-        size = len(item.picture.file or b"") if item.picture else 0
+        size = sum(len(picture.file or b"") for picture in item.pictures)
         num_tokens += item.num_tokens
         num_bytes += size
         full = num_tokens > layout.MAX_PIECE_TOKENS or num_bytes > _MAX_PIECE_FILE_BYTES

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from triptych_backend.context import Reply
 from triptych_backend.inputs.encode_options import read_task
-from triptych_backend.inputs.encode_request import EncodeReader
+from triptych_backend.inputs.encode_request import EncodeReader, check_output_size
 from triptych_backend.inputs.items import Item
+from triptych_backend.inputs.pictures import read_pictures
 from triptych_backend.inputs.prompts import TEXT_INPUTS, read_truncate
 from triptych_backend.inputs.request import Inputs
 from triptych_backend.pooling.methods import Pooling
@@ -37,7 +38,7 @@ def read_matching(
     prompts = reader.prompts
     inputs = reader.chat.as_prompt(inputs, add_generation_prompt=False)
     inputs.refuse(_FOREIGN, f"{manifest.name} matches images with texts, and has no use for it")
-    if pictures := prompts.pictures(inputs):
+    if pictures := read_pictures(inputs, manifest):
         inputs.refuse(TEXT_INPUTS, "an item is an image or a text; score takes texts in text_pair")
     keep, fit = read_truncate(inputs)
     side = inputs.choice("truncation_side", "right", ("right", "left"))
@@ -68,11 +69,11 @@ def read_matching(
     if method != "cross":
         inputs.refuse(["activation"], f"{method or task} gives no probability")
 
-    items = [Item("image", [], picture=picture) for picture in pictures]
+    items = [Item("image", [], pictures=(picture,)) for picture in pictures]
     if not items:
         items = list(reader.fitted(prompts.items(inputs, keep, side), reply, True, cut))
     rows = items[0].num_image_tokens if pictures and pooling == "all" else 1
-    reader.check_output_size(len(items) * rows, 1 if method else manifest.language.width)
+    check_output_size(inputs, len(items) * rows, 1 if method else manifest.language.width)
     activate = inputs.flag("activation" if method else "normalize", default=True)
     return MatchingRequest(
         items=items, pooling=Pooling(pooling), activate=activate, method=method, seconds=seconds

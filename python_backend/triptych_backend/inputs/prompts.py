@@ -9,14 +9,14 @@ import numpy as np
 import numpy.typing as npt
 from tokenizers import Tokenizer
 
-from triptych_backend.arrays import Floats, Ints, Tensors, strings
+from triptych_backend.arrays import Floats, Ints
 from triptych_backend.context import Context
 from triptych_backend.engine.job import image_digest
 from triptych_backend.engine.prompt import ImageSpan, Prompt
-from triptych_backend.inputs.families.registry import image_processor, prompt_layout
-from triptych_backend.inputs.images import check_size
+from triptych_backend.inputs.families.registry import prompt_layout
 from triptych_backend.inputs.items import Item, Picture
 from triptych_backend.inputs.pairs import PairFormat
+from triptych_backend.inputs.pictures import IMAGE_INPUTS, read_pictures
 from triptych_backend.inputs.request import Inputs, item_name
 from triptych_backend.runtime.cache_ops import BLOCK_SIZE
 from triptych_backend.runtime.protocol import RunnerInfo
@@ -24,19 +24,7 @@ from triptych_contract.errors import InvalidRequest, about_item
 from triptych_contract.settings import LEAST_CACHE_TOKENS
 
 TEXT_INPUTS = ("text_input", "input_ids")
-IMAGE_INPUTS = ("image", "pixel_values", "image_embeds")
 _CHARS_PER_TOKEN = 32  # Several times what any ordinary text has.
-
-
-def preprocess_inputs(pictures: Sequence[Picture], first_item: int | None) -> Tensors:
-    """What an ensemble that starts at the preprocess stage takes for these pictures."""
-    pixels = pictures[0].pixels
-    if pixels is not None:
-        return {"ready_pixels": pixels[None]}
-    tensors: Tensors = {"image_files": strings([picture.file for picture in pictures])}
-    if first_item is not None:
-        tensors["first_item"] = np.array([first_item], np.int32)
-    return tensors
 
 
 class Prompts:
@@ -69,27 +57,6 @@ class Prompts:
         whose = "the context" if self.max_length == context_tokens else setting
         self.limit_text = f"{whose} of {self.max_length}"
 
-    def pictures(self, inputs: Inputs) -> list[Picture]:
-        """A page's rows are not known before it is decoded, so it gets the fewest it can have."""
-        vision = self._manifest.vision
-        if not vision:
-            inputs.refuse(IMAGE_INPUTS, f"{self._manifest.name} reads text only")
-            return []
-        image_processor(vision).check_request(inputs)
-        given = inputs.one_of(*IMAGE_INPUTS)
-        side = vision.pixels.size
-        if given == "pixel_values":
-            return [Picture(vision.rows_per_image, pixels=inputs.floats(given, (3, side, side)))]
-        if given == "image_embeds":
-            rows = inputs.floats(given, (-1, self._manifest.language.width))
-            return [Picture(len(rows), embeds=rows)]
-        files = inputs.items("image", "max_items")
-        for index, file in enumerate(files):
-            name = item_name("image", index, len(files))
-            with about_item(index):
-                check_size(file, inputs.settings.limits.max_image_bytes, name)
-        return [Picture(vision.rows_per_image, file) for file in files]
-
     def items(
         self,
         inputs: Inputs,
@@ -98,22 +65,25 @@ class Prompts:
         prefix: str = "",
         seconds: Sequence[str] | None = None,
         measured: Sequence[Picture] = (),
+        together: bool = False,
     ) -> Iterator[Item]:
         """The request's items, each with at most `keep` tokens; with `seconds`, read as pairs.
 
         Lazy, so that a caller can refuse one without the rest being tokenised. `measured` has
-        its pages, once their rows are known.
+        its pictures, once their tokens are counted. Item i has picture i, unless they go `together`
+        into one prompt.
         """
-        pictures = measured or self.pictures(inputs)
+        pictures = measured or read_pictures(inputs, self._manifest)
+        groups = [tuple(pictures)] if together and pictures else [(one,) for one in pictures]
         given = inputs.one_of(*TEXT_INPUTS)
         texts = inputs.texts("text_input", "max_items")
         id_lists = _id_lists(inputs)
         count = len(id_lists) or len(texts)
-        if pictures and count and count != len(pictures):
+        if groups and count and count != len(groups):
             raise InvalidRequest(
                 f"there are {len(pictures)} images and {count} texts; they are paired one to one"
             )
-        count = count or len(pictures)
+        count = count or len(groups)
         if not count:
             wanted = TEXT_INPUTS + (IMAGE_INPUTS if self._manifest.vision else ())
             raise InvalidRequest(f"the request is empty; give one of {', '.join(wanted)}")
@@ -123,17 +93,17 @@ class Prompts:
         may_cut = "truncate" in inputs
         for index in range(count):
             name = item_name(inputs.text_name or given or "image", index, count)
-            picture = pictures[index] if pictures else None
+            shown = groups[index] if groups else ()
             with about_item(index):
                 if id_lists:
-                    item = self._from_ids(inputs, name, id_lists[index], picture)
+                    item = self._from_ids(inputs, name, id_lists[index], has_image=bool(shown))
                 else:
                     text = texts[index] if texts else ""
                     if not may_cut:
                         self._refuse_hopeless(name, text)
                     item = self._tokenize(name, prefix, text, add_special_tokens=not seconds)
                 if not seconds:
-                    item = self._finish(item, picture, keep, side)
+                    item = self._finish(item, shown, keep, side)
             if not seconds:
                 yield item
                 continue
@@ -141,7 +111,7 @@ class Prompts:
                 with about_item(at):
                     second_name = item_name("text_pair", at, len(seconds))
                     pair = self._pair(item, second_name, seconds[at], may_cut, keep, side)
-                    pair = self._finish(pair, picture, keep, side)
+                    pair = self._finish(pair, shown, keep, side)
                 yield pair
 
     def _pair(
@@ -162,22 +132,24 @@ class Prompts:
         for index, text in enumerate(texts):
             with about_item(index):
                 item = self._tokenize(item_name(name, index, len(texts)), prefix, text)
-                item = self._finish(item, None, keep, side)
+                item = self._finish(item, (), keep, side)
             yield item
 
     def prompt(
-        self, ids: list[int], rows: Floats | None, generates: bool = True
+        self, ids: list[int], embeds: Floats | None, generates: bool = True
     ) -> tuple[Prompt, dict[bytes, Floats]]:
-        """An item as the engine takes it, with its image's rows by their digest."""
+        """An item as the engine takes it. `embeds` has the rows of all its images, in order."""
         images = []
         image_embeds = {}
         text_start = 0
-        if rows is not None:
-            placed = self.layout.place_image(ids, len(rows))
+        if embeds is not None:
+            placed = self.layout.place_images(ids, len(embeds))
             ids = placed.ids
             text_start = placed.text_start
-            images.append(ImageSpan(placed.image_start, len(rows), image_digest(rows)))
-            image_embeds[images[0].digest] = rows
+            for run in placed.runs:
+                rows, embeds = embeds[: len(run)], embeds[len(run) :]
+                images.append(ImageSpan(run.start, len(run), image_digest(rows)))
+                image_embeds[images[-1].digest] = rows
         start_id = self._manifest.language.decoder_start_id if self._manifest.generates else None
         source_length = 0 if start_id is None else len(ids)
         if start_id is not None and generates:
@@ -237,12 +209,12 @@ class Prompts:
             "text instead (LangChain's OpenAIEmbeddings needs check_embedding_ctx_length=False)"
         )
 
-    def _from_ids(self, inputs: Inputs, name: str, given: Ints, picture: Picture | None) -> Item:
+    def _from_ids(self, inputs: Inputs, name: str, given: Ints, has_image: bool) -> Item:
         """Special tokens at the ends are kept as a tokenizer would keep them."""
         if inputs.flag("require_special_tokens") and not inputs.text_name:
             self._refuse_foreign(name, given)
         ids = self.checked_ids(name, given)
-        if picture:
+        if has_image:
             ids = self.layout.from_processor(ids)
         before, after = self._frame
         first = len(before) if ids[: len(before)] == before else 0
@@ -265,14 +237,21 @@ class Prompts:
             own = range(start, start + owners.count(0))
         if skip := len(prefix):
             spans = [(max(0, start - skip), max(0, end - skip)) for start, end in spans]
-        return Item(name=name, ids=ids, texts=(own,), spans=spans, segments=encoding.type_ids)
+        return Item(
+            name=name,
+            ids=ids,
+            texts=(own,),
+            spans=spans,
+            segments=encoding.type_ids,
+            text=prefix + text,
+        )
 
-    def _finish(self, item: Item, picture: Picture | None, keep: int | None, side: str) -> Item:
+    def _finish(self, item: Item, pictures: Sequence[Picture], keep: int | None, side: str) -> Item:
         # An encoder has an answer for its special tokens alone, as it has in transformers.
         has_text = any(item.texts) if self._manifest.generates else item.ids
-        if not (picture or has_text):
+        if not (pictures or has_text):
             raise InvalidRequest(f"{item.name} is empty")
-        return self.layout.arrange(item, picture, keep, side)
+        return self.layout.arrange(item, pictures, keep, side)
 
 
 def _id_lists(inputs: Inputs) -> list[Ints]:

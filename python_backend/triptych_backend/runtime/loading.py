@@ -12,7 +12,7 @@ from triptych_backend.runtime.protocol import (
     Runtime,
 )
 from triptych_contract import layout
-from triptych_contract.runtimes import ONNX_RUNTIME, TENSORRT, TORCH, RuntimeSpec
+from triptych_contract.runtimes import AMX, ONNX_RUNTIME, TENSORRT, TORCH, RuntimeSpec
 from triptych_contract.serving import check_settings
 
 
@@ -57,7 +57,15 @@ class Loader:
         return self.chain(layout.graphs_in(manifest, role), spec.dims[1:])
 
     def chain(self, graphs: Sequence[str], item_shape: Sequence[int]) -> Graph:
-        return self._runtime_of(graphs[0]).load_chain(self.export, graphs, item_shape)
+        first, *rest = graphs
+        if layout.runtime_of(self.export.manifest, first) != AMX:
+            return self._runtime_of(first).load_chain(self.export, graphs, item_shape)
+        from triptych_backend.runtime.torch.amx import AmxGraph
+
+        path = self.export.path(first, layout.MODULE_SUFFIX)
+        tower = AmxGraph(path, self.export.settings.hardware.threads)
+        after = OnnxRuntime().load_chain(self.export, rest, item_shape=())
+        return lambda batch: after(tower(batch))
 
     def grid_graph(self, graph: str) -> GridGraph:
         return self._runtime_of(graph).load_grid_graph(self.export, graph)

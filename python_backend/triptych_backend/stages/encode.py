@@ -4,20 +4,21 @@ It checks a whole request before any work starts, then sends it through in piece
 lies in shared memory, and lets other requests in between.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from triptych_backend.arrays import Floats, Tensors, strings
 from triptych_backend.context import Context, Reply
 from triptych_backend.inputs.encode_options import read_task
-from triptych_backend.inputs.encode_request import EncodeReader, encode_outputs
+from triptych_backend.inputs.encode_request import EncodeReader, check_output_size, encode_outputs
 from triptych_backend.inputs.families.registry import image_processor
-from triptych_backend.inputs.items import Item, Picture, pieces
-from triptych_backend.inputs.prompts import preprocess_inputs
+from triptych_backend.inputs.items import Item, pieces
+from triptych_backend.inputs.pictures import preprocess_inputs, read_pictures
 from triptych_backend.inputs.request import Inputs, byte_size
 from triptych_backend.stages.cancellation import CancellationPoller, ticket_for
 from triptych_backend.stages.pooling import write_options
+from triptych_backend.stages.prompt_images import measure, numbered
 from triptych_backend.workers import Workers, stop_if_cancelled
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest
@@ -36,8 +37,7 @@ class EncodeStage:
     def __init__(self, context: Context) -> None:
         self._context = context
         vision = context.manifest.vision
-        self._images = image_processor(vision) if vision else None
-        self._max_images = self._images.max_images if self._images else 0
+        self._max_images = image_processor(vision).max_images if vision else 0
         self._reader = EncodeReader(context)
         self._workers = {kind: Workers(count) for kind, count in _WORKERS.items()}
         # The workers are blocked in their calls, so they cannot ask for themselves.
@@ -67,8 +67,10 @@ class EncodeStage:
             return self._image_rows(inputs, reply)
         request = self._reader.read(inputs, task, reply)
         rows = []
-        if "image" in inputs and layout.image_tokens_vary(self._context.manifest):
-            request = self._reader.read(inputs, task, reply, list(self._measured(inputs, reply)))
+        pictures = read_pictures(inputs, self._context.manifest)
+        if not all(picture.is_measured for picture in pictures):
+            measured = [measure(self._context, one, n) for n, one in numbered(pictures, reply)]
+            request = self._reader.read(inputs, task, reply, measured)
         finish = request.options.finish
         with ticket_for(reply, self._poller, self._context) as ticket:
             for side in request.sides:
@@ -84,16 +86,6 @@ class EncodeStage:
                 rows.append(np.concatenate(parts))
         return request.answer(rows)
 
-    def _measured(self, inputs: Inputs, reply: Reply) -> Iterator[Picture]:
-        """Decoding an image twice costs little beside reading it, and nothing large is kept."""
-        assert self._images
-        pictures = self._reader.prompts.pictures(inputs)
-        for index, picture in enumerate(pictures):
-            stop_if_cancelled(reply)
-            request = preprocess_inputs([picture], index if len(pictures) > 1 else None)
-            (batch,) = self._context.call(layout.PREPROCESS, request).values()
-            yield Picture(self._images.num_tokens(batch[0]), picture.file)
-
     def _pool(self, piece: Sequence[Item], first: int | None, options: Tensors) -> Floats:
         request: Tensors = {
             "encode_ids": np.array([token for item in piece for token in item.ids], np.int32),
@@ -101,7 +93,7 @@ class EncodeStage:
             **options,
         }
         role = layout.TEXT_PIPELINE
-        pictures = [item.picture for item in piece if item.picture]
+        pictures = [one for item in piece for one in self._reader.prompts.layout.pictures_of(item)]
         if pictures and pictures[0].embeds is not None:
             request[tensors.IMAGE_ROWS.name] = pictures[0].embeds[None]
         elif pictures:
@@ -110,21 +102,21 @@ class EncodeStage:
         return self._context.call(role, request)[tensors.POOLED.name]
 
     def _image_rows(self, inputs: Inputs, reply: Reply) -> Tensors:
-        others = inputs.tensors.keys() - {"task", "image", "pixel_values"}
+        others = inputs.tensors.keys() - {"task", "image", "detail", "pixel_values"}
         inputs.refuse(others, "the image_embeds task takes only image or pixel_values")
-        pictures = self._reader.prompts.pictures(inputs)
+        pictures = read_pictures(inputs, self._context.manifest)
         if not pictures:
             raise InvalidRequest("the image_embeds task needs image or pixel_values")
-        items = [Item("image", [], picture=picture) for picture in pictures]
+        items = [Item("image", [], pictures=(picture,)) for picture in pictures]
         width = self._context.manifest.language.width
         parts = []
-        self._reader.check_output_size(sum(item.num_tokens for item in items), width)
+        check_output_size(inputs, sum(item.num_tokens for item in items), width)
         for first, piece in pieces(items, self._max_images):
             stop_if_cancelled(reply)
-            request = preprocess_inputs([item.picture for item in piece if item.picture], first)
+            request = preprocess_inputs([item.pictures[0] for item in piece], first)
             parts += list(
                 self._context.call(layout.IMAGE_PIPELINE, request)[tensors.IMAGE_ROWS.name]
             )
-            self._reader.check_output_size(sum(map(len, parts)), width)  # Pages may have tiles.
+            check_output_size(inputs, sum(map(len, parts)), width)  # Pages may have tiles.
         counts = list(map(len, parts))
         return encode_outputs(np.concatenate(parts), counts, counts)

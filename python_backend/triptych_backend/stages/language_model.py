@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from triptych_backend.arrays import Floats, Tensors, strings
+from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.context import Context, Reply
 from triptych_backend.engine.beams import BeamJob
 from triptych_backend.engine.continuation import GenerationOptions
@@ -19,8 +19,7 @@ from triptych_backend.engine.thread import EngineThread
 from triptych_backend.engine.vocabulary import Vocabulary
 from triptych_backend.inputs.chat import Chat
 from triptych_backend.inputs.generate_request import read_cache_salt, read_generation
-from triptych_backend.inputs.items import Picture
-from triptych_backend.inputs.prompts import Prompts, preprocess_inputs
+from triptych_backend.inputs.prompts import Prompts
 from triptych_backend.inputs.request import Inputs
 from triptych_backend.outputs.counters import AnswerCounters
 from triptych_backend.outputs.responses import HiddenStateOutbox, TextOutbox
@@ -30,6 +29,7 @@ from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.protocol import ModelRunner
 from triptych_backend.stages.cancellation import CancellationPoller, CancelledTickets, PolledReply
 from triptych_backend.stages.pooling import read_options
+from triptych_backend.stages.prompt_images import PromptImages
 from triptych_backend.workers import Workers
 from triptych_contract import layout, tensors
 from triptych_contract.errors import InvalidRequest
@@ -66,6 +66,7 @@ class LanguageModelStage:
         self._counters = AnswerCounters()
         self.timings = self._counters.timings
         self._cancelled = CancelledTickets()
+        self._images = PromptImages(context)
         self._readers = Workers(2)
         self._image_workers = Workers(2 * layout.MAX_BATCH_IMAGES)
         self.capacity = context.settings.batching.max_batch_sequences
@@ -106,6 +107,7 @@ class LanguageModelStage:
             **({"rank_weight_bytes": weight_bytes} if weight_bytes else {}),
             "stepped_sequences_total": counters.sequences,
             **self._counters.counts,
+            **(self._images.metrics() if self._context.manifest.vision else {}),
             "running_sequences": len(scheduler.running),
             "waiting_sequences": sum(len(job.waiting) for job in scheduler.queue.copy()),
             "cache_blocks_used": blocks.num_used,
@@ -137,21 +139,21 @@ class LanguageModelStage:
         run_to_the_end(Engine(runner, self._context.settings), [job])
 
     def _generate(self, inputs: Inputs, reply: Reply) -> None:
-        language, arrived_at = self._language, inputs.arrived_at
+        arrived_at = inputs.arrived_at
+        inputs = self._chat.as_chat_if_unmarked(inputs)
         is_chat = "messages" in inputs
         inputs = self._chat.as_prompt(inputs, add_generation_prompt=True)
         cache_salt = read_cache_salt(inputs)
-        item, options = read_generation(inputs, self._prompts, language)
-        rows = item.picture.embeds if item.picture else None
-        if item.picture and rows is None:
-            image = preprocess_inputs([item.picture], first_item=None)
-            if cache_salt:
-                image[tensors.CACHE_SALT] = strings([cache_salt])
-            rows = self._context.call(layout.IMAGE_PIPELINE, image)[_IMAGE_ROWS][0]
-            if len(rows) != item.picture.num_tokens:
-                page = Picture(len(rows), embeds=rows)
-                item, options = read_generation(inputs, self._prompts, language, [page])
-        prompt, image_embeds = self._prompts.prompt(item.ids, rows)
+        # An image first counts as its least length, so most faults are found before it is decoded.
+        item, options = read_generation(inputs, self._prompts, self._language)
+        if not all(picture.is_measured for picture in item.pictures):
+            measured = self._images.measured(item.pictures, cache_salt, reply)
+            item, options = read_generation(inputs, self._prompts, self._language, measured)
+        embeds = None
+        if item.pictures:
+            pictures = self._prompts.layout.pictures_of(item)
+            embeds = self._images.embeds(pictures, cache_salt, reply)
+        prompt, image_embeds = self._prompts.prompt(item.ids, embeds)
         prompt = replace(prompt, cache_salt=cache_salt)
         # An answer in a chat is a text of its own.
         if not is_chat and self._vocabulary.has_text(prompt.text):

@@ -10,7 +10,7 @@ from triptych_backend.context import Context, Reply
 from triptych_backend.inputs.encode_request import EncodeReader, encode_outputs
 from triptych_backend.inputs.items import Item, pieces
 from triptych_backend.inputs.matching_request import MatchingRequest, read_matching
-from triptych_backend.inputs.prompts import preprocess_inputs
+from triptych_backend.inputs.pictures import preprocess_inputs
 from triptych_backend.inputs.request import Inputs
 from triptych_backend.pooling.heads import ACTIVATIONS, unit_length
 from triptych_backend.runtime.loading import Loader
@@ -90,7 +90,7 @@ class MatchingStage:
 
     def _vectors(self, items: Sequence[Item], reply: Reply) -> list[Floats]:
         """For each item, a row for each query of an image, or the one row of a text."""
-        if not items[0].picture:
+        if not items[0].pictures:
             texts = [item.ids for item in items]
             return list(self._networks.text_vectors(texts, partial(stop_if_cancelled, reply)))
         batches = map(self._networks.image_vectors, self._features(items, reply))
@@ -99,5 +99,5 @@ class MatchingStage:
     def _features(self, items: Sequence[Item], reply: Reply) -> Iterator[Floats]:
         for first, piece in pieces(items):
             stop_if_cancelled(reply)
-            images = preprocess_inputs([item.picture for item in piece if item.picture], first)
+            images = preprocess_inputs([item.pictures[0] for item in piece], first)
             yield self._context.call(layout.IMAGE_PIPELINE, images)[layout.FEATURES]

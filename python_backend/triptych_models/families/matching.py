@@ -1,4 +1,7 @@
-"""The Q-Former of a BLIP-2 with matching heads, as three networks that share its weights."""
+"""Q-Formers that read text.
+
+With BLIP-2's matching heads it is three networks that share its weights. InstructBLIP's is one.
+"""
 
 from dataclasses import dataclass
 
@@ -71,7 +74,7 @@ class TextBranch(nn.Module):
 class Matcher(nn.Module):
     """One image against some texts. Queries and text meet in self-attention alone."""
 
-    def __init__(self, config: MatchingConfig) -> None:
+    def __init__(self, config: MatchingConfig, out_width: int = 2) -> None:
         super().__init__()
         self.config = config
         count = config.num_query_tokens
@@ -89,7 +92,7 @@ class Matcher(nn.Module):
         # All the texts' queries look at the image as one sequence, so its keys are made once.
         self.as_one = ops.Reshape(1, -1, width)
         self.apart = ops.Reshape(-1, count, width)
-        self.verdict = nn.Linear(width, 2)
+        self.verdict = nn.Linear(width, out_width)
 
     def forward(self, ids: Tensor, positions: Tensor, mask: Tensor, features: Tensor) -> Tensor:
         """features [1, tokens, vision width] -> each query's logits, [batch, queries, 2]."""
@@ -102,6 +105,18 @@ class Matcher(nn.Module):
                 x = self.join(x, text.mlp(self.of_text(both)))
         logits: Tensor = self.verdict(x)
         return logits
+
+
+@dataclass(frozen=True)
+class InstructedConfig(MatchingConfig):
+    language_width: int = 4096
+
+
+class InstructedQFormer(Matcher):
+    """The same network, whose last layer gives the language model's rows in place of logits."""
+
+    def __init__(self, config: InstructedConfig) -> None:
+        super().__init__(config, out_width=config.language_width)
 
 
 _WORDS = {
@@ -132,3 +147,16 @@ def matcher_weights(config: MatchingConfig) -> WeightMap:
     for index in range(config.num_hidden_layers - 1):
         parameters |= qformer.mlp_weights(f"text.{index}", f"qformer.encoder.layer.{index}", "")
     return WeightMap(parameters)
+
+
+def instructed_weights(config: InstructedConfig) -> WeightMap:
+    parameters = {
+        **matcher_weights(config).parameters,
+        **WeightMap(_WORDS).under("qformer.").parameters,
+        **layer("norm", "qformer.embeddings.layernorm"),
+        **layer("verdict", "language_projection"),
+    }
+    last_text_mlp = (
+        rf"qformer\.encoder\.layer\.{config.num_hidden_layers - 1}\.(intermediate|output)\..*"
+    )
+    return WeightMap(parameters, ignored=(last_text_mlp, r"qformer\.embeddings\.position_ids"))

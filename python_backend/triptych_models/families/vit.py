@@ -1,4 +1,4 @@
-"""BLIP-2's vision tower, which is a ViT that gives every token's features."""
+"""A vision transformer that gives every token's features. Most families' towers are one."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from triptych_models.configs import head_size
 from triptych_models.layers.ops import Activation, Attention, Patches
-from triptych_models.weight_map import Stored, WeightMap, layer
+from triptych_models.weight_map import Stored, WeightMap, layer, part_of_layer
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,16 @@ class VitConfig:
     intermediate_size: int = 3072
     hidden_act: str = "gelu"
     layer_norm_eps: float = 1e-12
+    # No checkpoint's config has the rest. Its family sets them.
+    has_class_token: bool = True
+    has_patch_bias: bool = True
+    has_first_norm: bool = False
+    has_last_norm: bool = True
+    has_gated_mlp: bool = False
+
+    @property
+    def patches_per_side(self) -> int:
+        return self.image_size // self.patch_size
 
 
 # What a BLIP-2 config means where it is silent.
@@ -47,14 +57,20 @@ class Block(nn.Module):
         self.attention_out = nn.Linear(width, width)
         self.mlp_norm = nn.LayerNorm(width, config.layer_norm_eps)
         self.up = nn.Linear(width, config.intermediate_size)
+        self.gate = nn.Linear(width, config.intermediate_size) if config.has_gated_mlp else None
         self.activation = Activation(config.hidden_act)
         self.down = nn.Linear(config.intermediate_size, width)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         normed = self.attention_norm(x)
-        mixed = self.attention(self.query(normed), self.key(normed), self.value(normed))
+        mixed = self.attention(self.query(normed), self.key(normed), self.value(normed), mask)
         x = x + self.attention_out(mixed)
-        out: Tensor = x + self.down(self.activation(self.up(self.mlp_norm(x))))
+        normed = self.mlp_norm(x)
+        if self.gate is None:
+            inner = self.activation(self.up(normed))
+        else:
+            inner = self.activation(self.gate(normed)) * self.up(normed)
+        out: Tensor = x + self.down(inner)
         return out
 
 
@@ -62,16 +78,27 @@ class Vit(nn.Module):
     def __init__(self, config: VitConfig) -> None:
         super().__init__()
         self.config = config
-        self.patches = Patches(config.image_size, config.patch_size, config.hidden_size)
+        width = config.hidden_size
+        eps = config.layer_norm_eps
+        self.patches = Patches(
+            image_size=config.image_size,
+            patch_size=config.patch_size,
+            width=width,
+            class_token=config.has_class_token,
+            bias=config.has_patch_bias,
+        )
+        self.first_norm = nn.LayerNorm(width, eps) if config.has_first_norm else None
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
-        self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.norm = nn.LayerNorm(width, eps) if config.has_last_norm else None
 
     def forward(self, pixel_values: Tensor) -> Tensor:
-        """[images, 3, size, size] -> [images, 1 + patches, width]."""
+        """[images, 3, size, size] -> [images, tokens, width]."""
         x = self.patches(pixel_values)
+        if self.first_norm is not None:
+            x = self.first_norm(x)
         for block in self.blocks:
             x = block(x)
-        features: Tensor = self.norm(x)
+        features: Tensor = x if self.norm is None else self.norm(x)
         return features
 
 
@@ -85,13 +112,9 @@ def blip2_weight_map(config: VitConfig) -> WeightMap:
     width = config.hidden_size
     for index in range(config.num_hidden_layers):
         ours, theirs = f"blocks.{index}", f"encoder.layers.{index}"
+        keys = f"{theirs}.self_attn.qkv.weight", f"{theirs}.self_attn.qkv.bias"
         for place, name in enumerate(("query", "key", "value")):
-            for part in ("weight", "bias"):
-                parameters[f"{ours}.{name}.{part}"] = Stored(
-                    f"{theirs}.self_attn.qkv.{part}",
-                    before=place * width,
-                    after=(2 - place) * width,
-                )
+            parameters |= part_of_layer(f"{ours}.{name}", keys, place=place, count=3, rows=width)
         parameters |= layer(f"{ours}.attention_norm", f"{theirs}.layer_norm1")
         parameters |= layer(f"{ours}.attention_out", f"{theirs}.self_attn.projection")
         parameters |= layer(f"{ours}.mlp_norm", f"{theirs}.layer_norm2")

@@ -15,12 +15,14 @@ from triptych_contract.errors import TriptychError, quote
 
 # Tensor cores are slow on a product of odd width, so a half-precision head is padded to this.
 VOCAB_MULTIPLE = 64
+QUICK_GELU_SLOPE = 1.702
 
 Norm = nn.LayerNorm | nn.RMSNorm
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(QUICK_GELU_SLOPE * x),
     "relu": functional.relu,
     "silu": functional.silu,
     "tanh": torch.tanh,
@@ -245,19 +247,46 @@ class Reshape(nn.Module):
         return x.reshape(self.shape)
 
 
-class Patches(nn.Module):
-    """pixels [batch, 3, size, size] -> [batch, 1 + patches, width], the class token first."""
+class MeanRow(nn.Module):
+    """[batch, rows, width] -> [batch, 1, width]."""
 
-    def __init__(self, image_size: int, patch_size: int, width: int) -> None:
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean(1, keepdim=True)
+
+
+class PixelShuffle(nn.Module):
+    """Joins each square of `factor` x `factor` patches into one row, in reading order.
+
+    [batch, side * side, width] -> [batch, (side / factor) ** 2, width * factor ** 2].
+    """
+
+    def __init__(self, side: int, width: int, factor: int) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(3, width, patch_size, stride=patch_size)
-        self.class_token = nn.Parameter(torch.zeros(1, 1, width))
-        self.positions = nn.Parameter(torch.zeros(1, 1 + (image_size // patch_size) ** 2, width))
+        squares = side // factor
+        self.apart = (-1, squares, factor, squares, factor * width)
+        self.joined = (-1, squares**2, width * factor**2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.reshape(self.apart).transpose(2, 3).reshape(self.joined)
+
+
+class Patches(nn.Module):
+    """pixels [batch, 3, size, size] -> [batch, tokens, width]: any class token, then patches."""
+
+    def __init__(
+        self, image_size: int, patch_size: int, width: int, class_token: bool, bias: bool
+    ) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(3, width, patch_size, stride=patch_size, bias=bias)
+        self.class_token = nn.Parameter(torch.zeros(1, 1, width)) if class_token else None
+        num_tokens = int(class_token) + (image_size // patch_size) ** 2
+        self.positions = nn.Parameter(torch.zeros(1, num_tokens, width))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        patches = self.conv(pixels).flatten(2).transpose(1, 2)
-        first = self.class_token.expand(len(pixels), -1, -1)
-        return torch.cat([first, patches], dim=1) + self.positions
+        tokens: Tensor = self.conv(pixels).flatten(2).transpose(1, 2)
+        if self.class_token is not None:
+            tokens = torch.cat([self.class_token.expand(len(pixels), -1, -1), tokens], dim=1)
+        return tokens + self.positions
 
 
 class LearnedRows(nn.Module):

@@ -26,7 +26,9 @@ SLOTS = 12
 def runner(request, tiny_export):
     repository = tiny_export(request.param)
     with pretend_gpu(repository):
-        return loader(repository, max_batch_sequences=SLOTS).runner()
+        return loader(
+            repository, max_batch_sequences=SLOTS, max_batch_tokens=4 * tiny.CONTEXT
+        ).runner()
 
 
 @pytest.fixture(scope="module")

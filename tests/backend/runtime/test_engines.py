@@ -40,7 +40,9 @@ def test_every_graph_gets_an_engine_and_the_manifest_says_whose(tiny_export):
     repository = tiny_export("tensorrt")
     manifest = read_manifest(repository, "eyes")
     assert plan_bytes(repository).keys() == manifest.precisions.keys()
-    assert (len(manifest.precisions), manifest.runtime, manifest.build) == (4, "tensorrt", RTX)
+    assert (len(manifest.precisions), manifest.runtime) == (4, "tensorrt")
+    limits = {"max_batch_sequences": 32, "max_batch_tokens": 1024}
+    assert manifest.build == replace(RTX, engine_limits=limits)
 
 
 @pytest.mark.parametrize(

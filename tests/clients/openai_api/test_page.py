@@ -1,41 +1,19 @@
 """The API's page, in headless Chromium."""
 
-import shutil
-
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from support.browsing import page_of, run
 from support.serving import api_for, file_of
 
 RED = Image.new("RGB", (20, 30), "red")
-_QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_QUIET)
 
 
 @pytest.fixture
-def page(browser, server):
-    with api_for(server.url, "secret") as url, browser.new_page(base_url=url) as opened:
-        outside, faults = [], []
-        opened.on(
-            "request", lambda one: one.url.startswith((url, "data:")) or outside.append(one.url)
-        )
-        opened.on("pageerror", lambda error: faults.append(error))
+def page(server):
+    with api_for(server.url, "secret") as url, page_of(url) as opened:
         yield opened
-    assert outside + faults == []
-
-
-def run(page):
-    page.click("#run")
-    expect(page.locator("#run")).to_be_enabled(timeout=30_000)
-    return page.text_content("#output")
 
 
 def test_text_classes_and_scores_are_shown_as_text(page, server):
@@ -50,7 +28,7 @@ def test_text_classes_and_scores_are_shown_as_text(page, server):
         document.getElementById("drop").dispatchEvent(event);
     }"""
     page.evaluate(drop, list(file_of(RED)))
-    expect(page.locator("#preview")).to_be_visible()
+    expect(page.locator("#previews img")).to_be_visible()
     assert (
         run(page)
         == server.client.generate("eyes", image=RED, max_tokens=1024, fit_max_tokens=True).text

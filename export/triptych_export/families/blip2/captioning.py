@@ -13,6 +13,7 @@ from torch import Tensor
 from triptych_backend.arrays import strings
 from triptych_contract.errors import quote
 from triptych_contract.manifest import Manifest, VisionSpec
+from triptych_contract.vision_families import BLIP2
 from triptych_export.bridge.stored import Bridge
 from triptych_export.components import TowerComponent, VisionSide
 from triptych_export.families.base import Destination, Source
@@ -21,7 +22,7 @@ from triptych_export.families.blip2.checkpoint import is_blip2, placeholder_id, 
 from triptych_export.families.generating import GeneratingModel
 from triptych_export.gate import streamed
 from triptych_export.gate.checks import VisionReference
-from triptych_export.gate.prompts import TEXTS, PromptCase
+from triptych_export.gate.prompts import TEXTS, PromptCase, picture_file
 from triptych_export.gate.running import in_groups
 from triptych_export.graph_specs import image_graph, tower_features
 from triptych_export.language_models import open_within
@@ -33,7 +34,7 @@ from triptych_models.configs import read_config
 from triptych_models.families import qformer
 
 # What a text_config means if it names no model_type.
-_USUAL_LANGUAGE_MODEL = {"model_type": "opt"}
+USUAL_LANGUAGE_MODEL = {"model_type": "opt"}
 
 
 class BridgeComponent(TowerComponent):
@@ -63,6 +64,7 @@ class BridgedModel(GeneratingModel):
     def vision_spec(self) -> VisionSpec:
         config = self.bridge.qformer.module.config
         return VisionSpec(
+            family=BLIP2.name,
             pixels=self.bridge.tower.pixels,
             rows_per_image=config.num_query_tokens,
             query_width=config.hidden_size,
@@ -94,17 +96,20 @@ class CaptioningModel(BridgedModel):
     def prompt_cases(
         self, manifest: Manifest, load_options: dict[str, Any]
     ) -> Iterator[PromptCase]:
-        """The processor's placeholders come first, where the server puts the image's tokens."""
         yield from super().prompt_cases(manifest, load_options)
-        vision = self.vision_spec()
-        placeholders = [vision.placeholder_id] * vision.rows_per_image
-        processor: Any = transformers.AutoProcessor.from_pretrained(**load_options)
-        for text in ("", *TEXTS):
-            (ids,) = processor(Image.new("RGB", (32, 32)), text)["input_ids"]
-            if ids[: len(placeholders)] == placeholders:
-                ids = ids[len(placeholders) :]
-            request = {"image": strings([b"not decoded"]), "text_input": strings([text])}
-            yield PromptCase(f"a picture with {quote(text)}", request, ids)
+        yield from picture_cases(self.vision_spec(), load_options)
+
+
+def picture_cases(vision: VisionSpec, load_options: dict[str, Any]) -> Iterator[PromptCase]:
+    """The processor's placeholders come first, where the server puts the image's tokens."""
+    placeholders = [vision.placeholder_id] * vision.rows_per_image
+    processor: Any = transformers.AutoProcessor.from_pretrained(**load_options)
+    for text in ("", *TEXTS):
+        (ids,) = processor(Image.new("RGB", (32, 32)), text)["input_ids"]
+        if ids[: len(placeholders)] == placeholders:
+            ids = ids[len(placeholders) :]
+        request = {"image": strings([picture_file(32, 32)]), "text_input": strings([text])}
+        yield PromptCase(f"a picture with {quote(text)}", request, ids)
 
 
 def takes(source: Source) -> bool:
@@ -115,7 +120,7 @@ def open_model(source: Source) -> CaptioningModel:
     checkpoint = source.checkpoint
     config = read_blip2_config(checkpoint)
     sizes = read_config(qformer.QFormerConfig, config.qformer)
-    language = open_within(checkpoint, _USUAL_LANGUAGE_MODEL | config.text, "language_model.")
+    language = open_within(checkpoint, USUAL_LANGUAGE_MODEL | config.text, "language_model.")
     files = language.network.files
     with torch.device("meta"):
         projection = qformer.Projection(sizes, language.spec.width)

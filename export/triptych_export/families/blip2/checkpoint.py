@@ -52,7 +52,7 @@ def has_matching_heads(checkpoint: Checkpoint) -> bool:
     names = " ".join(map(str, values.get("architectures") or []))
     if names:
         return "Retrieval" in names
-    return bool(_section(values, "qformer").get("use_qformer_text_input"))
+    return bool(checkpoint.section("qformer").get("use_qformer_text_input"))
 
 
 def placeholder_id(checkpoint: Checkpoint) -> int | None:
@@ -65,9 +65,9 @@ def placeholder_id(checkpoint: Checkpoint) -> int | None:
 def read_blip2_config(checkpoint: Checkpoint) -> Blip2Config:
     """Whatever the config alone shows to be wrong is refused before any weight is fetched."""
     values = checkpoint.config()
-    vision = _section(values, "vision")
-    qformer = _section(values, "qformer")
-    text = _section(values, "text")
+    vision = checkpoint.section("vision")
+    qformer = checkpoint.section("qformer")
+    text = checkpoint.section("text")
     for network, given, key, usual in (
         ("a Q-Former", qformer, "position_embedding_type", "absolute"),
         ("a vision tower", vision, "qkv_bias", True),
@@ -84,10 +84,3 @@ def read_blip2_config(checkpoint: Checkpoint) -> Blip2Config:
     return Blip2Config(
         checkpoint=checkpoint, tower_module=tower_module, pixels=pixels, qformer=qformer, text=text
     )
-
-
-def _section(values: dict[str, Any], name: str) -> dict[str, Any]:
-    section = values.get(f"{name}_config") or {}
-    if not isinstance(section, dict):
-        raise TriptychError(f"the config's {name}_config cannot be {quote(section)}")
-    return {key: value for key, value in section.items() if value is not None}

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from triptych_contract import layout
 from triptych_contract.errors import TriptychError
 from triptych_contract.manifest import MatchingManifest, MatchingSpec, TextSpec, VisionSpec
+from triptych_contract.vision_families import BLIP2
 from triptych_export.components import Component, TowerComponent
 from triptych_export.families.base import Check, Destination, Source, SourceModel
 from triptych_export.families.blip2.checkpoint import (
@@ -20,7 +21,7 @@ from triptych_export.families.blip2.checkpoint import (
     read_blip2_config,
 )
 from triptych_export.families.blip2.matching_gate import MatchingGate
-from triptych_export.graph_specs import GRID, grid_graph, mask_shape, tower_features
+from triptych_export.graph_specs import grid_graph, text_inputs, tower_features
 from triptych_export.lowering.description import GraphSpec, Inputs
 from triptych_export.poolers.pooler import Body, PoolerOptions
 from triptych_export.targets import Target
@@ -58,6 +59,7 @@ class MatchingModel(SourceModel):
 
     def vision_spec(self) -> VisionSpec:
         return VisionSpec(
+            family=BLIP2.name,
             pixels=self.tower.pixels,
             rows_per_image=self.config.num_query_tokens,
             query_width=self.config.hidden_size,
@@ -91,15 +93,10 @@ class MatchingModel(SourceModel):
         features = tower_features(self.tower)
         num_queries = self.config.num_query_tokens
         width = self.config.image_text_hidden_size
-        text: Inputs = {"ids": (np.int32, GRID), "positions": (np.int32, ("columns",))}
         inputs: dict[str, Inputs] = {
             "image_branch": {"features": (np.float32, ("lines", *features))},
-            "text_branch": {**text, "mask": (np.float32, mask_shape("columns", "columns"))},
-            "matcher": {
-                **text,
-                "mask": (np.float32, mask_shape("rows", "rows")),
-                "features": (np.float32, (1, *features)),
-            },
+            "text_branch": text_inputs(),
+            "matcher": {**text_inputs("rows"), "features": (np.float32, (1, *features))},
         }
         outputs = {
             "image_branch": ("lines", num_queries, width),

@@ -22,7 +22,7 @@ from triptych_export.families.deepseek.opening import PLACEHOLDER, PageReader, o
 from triptych_export.families.generating import GeneratingModel
 from triptych_export.gate import streamed
 from triptych_export.gate.checks import VisionReference
-from triptych_export.gate.prompts import TEXTS, PromptCase
+from triptych_export.gate.prompts import TEXTS, PromptCase, picture_file
 from triptych_export.progress import track
 from triptych_export.samples import pages
 from triptych_export.weights import WeightFiles
@@ -84,7 +84,7 @@ class DeepSeekModel(GeneratingModel):
                 *tokenizer.encode(widened, add_special_tokens=False),
             ]
             request = {
-                "image": strings([b"not decoded"]),
+                "image": strings([picture_file(32, 32)]),
                 "text_input": strings([PLACEHOLDER + text]),
             }
             yield PromptCase(f"a page with {quote(text)}", request, ids)

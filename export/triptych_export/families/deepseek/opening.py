@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, processors
 from triptych_contract.errors import TriptychError, quote
 from triptych_contract.manifest import VisionSpec
 from triptych_contract.pixels import Tiling
-from triptych_contract.vision_families import PAGE_GRAPHS
+from triptych_contract.vision_families import DEEPSEEK_OCR2, PAGE_GRAPHS
 from triptych_export.checkpoint import Checkpoint
 from triptych_export.families.deepseek import layouts
 from triptych_export.language_models import LanguageModel, language_spec, valid_ids
@@ -100,6 +100,7 @@ def _page_reader(
         background=list(given.get("background_color") or [127] * 3),
     )
     spec = VisionSpec(
+        family=DEEPSEEK_OCR2.name,
         pixels=pixels,
         rows_per_image=towers["view"].num_tokens + 1,  # A separator follows the view.
         query_width=encoder.hidden_size,

@@ -10,10 +10,12 @@ import numpy.typing as npt
 from PIL.Image import Image
 from tokenizers import Tokenizer
 
-from triptych_backend.arrays import Floats
+from triptych_backend.arrays import Floats, Tensors
+from triptych_backend.inputs.images import to_pixel_values
 from triptych_backend.inputs.items import Item, Picture
 from triptych_backend.inputs.request import Inputs
 from triptych_contract import layout
+from triptych_contract.errors import InvalidRequest
 from triptych_contract.manifest import Manifest, VisionSpec
 
 if TYPE_CHECKING:  # It brings ONNX Runtime, which a stage with no graph does not need.
@@ -24,11 +26,11 @@ Preprocessed = npt.NDArray[Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlacedImage:
-    """A prompt's ids, with a placeholder for each of an image's tokens from `image_start` on."""
+class PlacedImages:
+    """A prompt's ids, and the runs of placeholders in them, one for each of its images' tokens."""
 
     ids: list[int]
-    image_start: int
+    runs: list[range]
     # The ids before this one are not text, so the penalties for repeating leave them out.
     text_start: int = 0
 
@@ -44,6 +46,7 @@ class PromptLayout:
     ids_hold_image = False
 
     def __init__(self, manifest: Manifest, tokenizer: Tokenizer) -> None:
+        self.name = manifest.name
         self.tokenizer = tokenizer
         self.bos_id = manifest.language.bos_id if manifest.generates else None
         self.placeholder_id = manifest.vision.placeholder_id if manifest.vision else None
@@ -52,14 +55,18 @@ class PromptLayout:
         """Ids that came with an image, perhaps from transformers' processor, for `arrange`."""
         return ids
 
-    def arrange(self, item: Item, picture: Picture | None, keep: int | None, side: str) -> Item:
-        """The item with its picture, and with at most `keep` tokens beside the picture's."""
+    def arrange(self, item: Item, pictures: Sequence[Picture], keep: int | None, side: str) -> Item:
+        """The item with its pictures, and with at most `keep` tokens beside theirs."""
         return item if keep is None else item.cut(len(item.ids) - keep, side)
 
-    def place_image(self, ids: list[int], num_tokens: int) -> PlacedImage:
+    def pictures_of(self, item: Item) -> Sequence[Picture]:
+        """As they go to the vision encoder, once the item has its final length."""
+        return item.pictures
+
+    def place_images(self, ids: list[int], num_tokens: int) -> PlacedImages:
         """From the ids of an arranged item. By default, the image goes before them."""
         placeholders = [self.placeholder_id or 0] * num_tokens
-        return PlacedImage(ids=placeholders + ids, image_start=0, text_start=num_tokens)
+        return PlacedImages(ids=placeholders + ids, runs=[range(num_tokens)], text_start=num_tokens)
 
 
 class ImageGraphs(Protocol):
@@ -102,11 +109,23 @@ class ImageProcessor(ABC):
         self.vision = vision
 
     @abstractmethod
-    def preprocess(self, image: Image) -> Preprocessed: ...
+    def preprocess(self, image: Image, options: Inputs) -> Preprocessed:
+        """`options` is the request to the preprocess stage."""
 
-    def num_tokens(self, preprocessed: Preprocessed) -> int:
-        """How many tokens of a prompt the image becomes."""
-        return self.vision.rows_per_image
+    def from_file(self, file: bytes, detail: str) -> Picture:
+        """`detail` matters only to a family that has more than one way to read an image."""
+        return Picture(file=file, num_tokens=self.vision.rows_per_image)
+
+    def from_embeds(self, embeds: Floats) -> Picture:
+        return Picture(embeds=embeds, num_tokens=len(embeds))
+
+    def measuring_inputs(self) -> Tensors:
+        """What to add to a request to the preprocess stage whose answer goes to `measured`."""
+        return {}
+
+    def measured(self, picture: Picture, preprocessed: Preprocessed) -> Picture:
+        """Of a picture that `from_file` left unmeasured."""
+        return picture
 
     def check_request(self, inputs: Inputs) -> None:  # noqa: B027
         """Refuse the forms of an image that a public model of this family cannot take."""
@@ -117,3 +136,15 @@ class ImageProcessor(ABC):
 
     def load_encoder(self, loader: "Loader") -> ImageGraphs:
         return ChainedGraphs(loader, layout.VISION_ENCODER)
+
+
+class SquareProcessor(ImageProcessor):
+    """For the families that read an image as one square."""
+
+    def preprocess(self, image: Image, options: Inputs) -> Floats:
+        return to_pixel_values(image, self.vision.pixels)
+
+    def check_preprocess_request(self, inputs: Inputs) -> None:
+        given = inputs.one_of("image_files", "ready_pixels")
+        if not given or not 1 <= len(inputs.tensors[given]) <= self.max_images:
+            raise InvalidRequest(f"give 1 to {self.max_images} image_files or ready_pixels")

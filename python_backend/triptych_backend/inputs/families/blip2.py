@@ -1,15 +1,11 @@
 """BLIP-2: an image is resized to one square, and its tokens come before the BOS and the text."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import dropwhile
 
-from PIL.Image import Image
-
-from triptych_backend.arrays import Floats
-from triptych_backend.inputs.families.base import ImageProcessor, PromptLayout
-from triptych_backend.inputs.images import to_pixel_values
+from triptych_backend.inputs.families.base import PromptLayout
 from triptych_backend.inputs.items import NO_SPAN, Item, Picture
-from triptych_backend.inputs.request import Inputs
 from triptych_contract.errors import InvalidRequest, quote
 
 
@@ -17,15 +13,15 @@ class Blip2Layout(PromptLayout):
     def from_processor(self, ids: list[int]) -> list[int]:
         return list(dropwhile(lambda token: token == self.placeholder_id, ids))
 
-    def arrange(self, item: Item, picture: Picture | None, keep: int | None, side: str) -> Item:
-        if picture and self.placeholder_id in item.ids:
+    def arrange(self, item: Item, pictures: Sequence[Picture], keep: int | None, side: str) -> Item:
+        if pictures and self.placeholder_id in item.ids:
             token = self.tokenizer.id_to_token(self.placeholder_id) or self.placeholder_id
             raise InvalidRequest(
                 f"{item.name} holds {quote(token)}, the image's placeholder; leave it out, since "
                 "the image always goes first"
             )
-        item = super().arrange(item, picture, keep, side)
-        return replace(self._with_bos(item), picture=picture) if picture else item
+        item = super().arrange(item, pictures, keep, side)
+        return replace(self._with_bos(item), pictures=tuple(pictures)) if pictures else item
 
     def _with_bos(self, item: Item) -> Item:
         """The BOS is no part of the item's text, so that it is never cut."""
@@ -45,11 +41,13 @@ class Blip2Layout(PromptLayout):
         )
 
 
-class Blip2Processor(ImageProcessor):
-    def preprocess(self, image: Image) -> Floats:
-        return to_pixel_values(image, self.vision.pixels)
+class InstructedLayout(Blip2Layout):
+    """InstructBLIP's Q-Former reads the prompt too, so the picture takes its text along."""
 
-    def check_preprocess_request(self, inputs: Inputs) -> None:
-        given = inputs.one_of("image_files", "ready_pixels")
-        if not given or not 1 <= len(inputs.tensors[given]) <= self.max_images:
-            raise InvalidRequest(f"give 1 to {self.max_images} image_files or ready_pixels")
+    chats_in_questions = False
+
+    def pictures_of(self, item: Item) -> Sequence[Picture]:
+        instruction = item.text
+        if instruction is None or item.is_cut:
+            instruction = self.tokenizer.decode(item.ids)
+        return [replace(one, instruction=instruction) for one in item.pictures]

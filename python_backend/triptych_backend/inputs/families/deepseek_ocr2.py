@@ -4,6 +4,7 @@ A prompt has one BOS and then the text, in which `<image>` is widened to the pag
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,8 @@ import numpy.typing as npt
 from PIL import Image
 
 from triptych_backend.arrays import Floats
-from triptych_backend.inputs.families.base import ImageProcessor, PlacedImage, PromptLayout
+from triptych_backend.inputs.families.base import ImageProcessor
+from triptych_backend.inputs.families.inline import InlineLayout
 from triptych_backend.inputs.images import normalised
 from triptych_backend.inputs.items import NO_SPAN, Item, Picture
 from triptych_backend.inputs.request import Inputs
@@ -27,26 +29,15 @@ if TYPE_CHECKING:
 Bytes = npt.NDArray[np.uint8]
 
 
-class PageLayout(PromptLayout):
+class PageLayout(InlineLayout):
     image_mark = "<image>\n"
-    chats_in_questions = False
-    ids_hold_image = True
 
-    def arrange(self, item: Item, picture: Picture | None, keep: int | None, side: str) -> Item:
-        item = self._with_page(item, picture)
+    def arrange(self, item: Item, pictures: Sequence[Picture], keep: int | None, side: str) -> Item:
+        item = self._with_page(item, pictures[0] if pictures else None)
         if keep is None:
             return item
-        num_image_tokens = picture.num_tokens if picture else 0
+        num_image_tokens = sum(picture.num_tokens for picture in pictures)
         return item.cut(len(item.ids) - num_image_tokens - keep, side)
-
-    def place_image(self, ids: list[int], num_tokens: int) -> PlacedImage:
-        assert self.placeholder_id is not None
-        start = ids.index(self.placeholder_id) if self.placeholder_id in ids else 0
-        if ids[start : start + num_tokens] != [self.placeholder_id] * num_tokens:
-            raise InvalidRequest(
-                f"the ids need a placeholder for each of the image's {num_tokens} rows"
-            )
-        return PlacedImage(ids=ids, image_start=start)
 
     def _with_page(self, item: Item, picture: Picture | None) -> Item:
         """Only the text after the image can be cut. With no placeholder, the image goes first."""
@@ -79,7 +70,7 @@ class PageLayout(PromptLayout):
             ids=head + item.ids[stop:],
             texts=texts,
             spans=spans,
-            picture=picture,
+            pictures=(picture,) if picture else (),
             inline=True,
         )
 
@@ -92,12 +83,16 @@ class PageProcessor(ImageProcessor):
         assert vision.tiling
         self._tiling = vision.tiling
 
-    def preprocess(self, image: Image.Image) -> Bytes:
+    def preprocess(self, image: Image.Image, options: Inputs) -> Bytes:
         return to_page(image, self.vision.pixels, self._tiling)
 
-    def num_tokens(self, preprocessed: Bytes) -> int:
+    def from_file(self, file: bytes, detail: str) -> Picture:
+        return Picture(file=file, num_tokens=self.vision.rows_per_image, is_measured=False)
+
+    def measured(self, picture: Picture, preprocessed: Bytes) -> Picture:
         tiles, _ = from_page(preprocessed, self.vision.pixels, self._tiling)
-        return self.vision.rows_per_image + len(tiles) * self._tiling.rows_per_tile
+        num_tokens = self.vision.rows_per_image + len(tiles) * self._tiling.rows_per_tile
+        return replace(picture, num_tokens=num_tokens, is_measured=True)
 
     def check_request(self, inputs: Inputs) -> None:
         inputs.refuse(["pixel_values"], "a page has tiles too; send image or image_embeds")

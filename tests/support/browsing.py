@@ -1,0 +1,34 @@
+"""The API's page, in headless Chromium."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+_QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
+
+
+@contextmanager
+def page_of(url):
+    """It must ask nothing of another site, and raise no error."""
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program:
+        pytest.skip("chromium is not on PATH")
+    outside, faults = [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program, args=_QUIET).new_page(
+            base_url=url
+        )
+        page.on(
+            "request", lambda one: one.url.startswith((url, "data:")) or outside.append(one.url)
+        )
+        page.on("pageerror", lambda error: faults.append(error))
+        yield page
+    assert outside + faults == []
+
+
+def run(page, button="#run"):
+    page.click(button)
+    expect(page.locator("#run")).to_be_enabled(timeout=30_000)
+    return page.text_content("#output")
