@@ -13,7 +13,7 @@ from triptych_export import STARTER, STARTER_FOLDER
 from triptych_export.bridge.description import DESCRIPTION, bridge_revision
 from triptych_export.checkpoint import hub_commit
 from triptych_export.progress import say
-from triptych_export.quantization.processor import has_int8_dot_products
+from triptych_export.quantization.processor import has_amx, has_int8_dot_products
 from triptych_export.revisions import exporter_revision, folder_revision
 from triptych_export.staging import finish_interrupted_export
 
@@ -27,7 +27,7 @@ def cached_repository(source: str, options: object) -> Path:
     """
     folder = Path(source).expanduser()
     location = str(folder.resolve()) if folder.is_dir() else source
-    machine = has_int8_dot_products(), gpu_facts()
+    machine = has_int8_dot_products(), has_amx(), gpu_facts()
     key = digest_of(location, options, machine, exporter_revision())
     stem = f"{default_name(source)}-{key[:_KEY_LENGTH]}"
     revision = source_revision(source)

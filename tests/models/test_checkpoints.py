@@ -277,3 +277,39 @@ def test_verify_sees_one_weight_that_differs(checkpoint, exported, tmp_path, nam
     assert all(one.passed for one in read_manifest(exported(name), name).fidelity)
     (manifest,) = verify(exported(name), source=str(folder))
     assert [not one.passed for one in manifest.fidelity] == [False, *spoilt]
+
+
+VICUNA = {"model_type": "llama", "vocab_size": 32064}
+
+
+@pytest.mark.parametrize(
+    ("name", "class_name", "config", "pixels", "expected"),
+    [
+        (
+            "llava",
+            "LlavaForConditionalGeneration",
+            transformers.LlavaConfig(text_config=VICUNA, image_token_index=264),
+            transformers.CLIPImageProcessorPil(size={"shortest_edge": 336}, crop_size=336),
+            (336, 576, 4096),
+        ),
+        (
+            "instructblip",
+            "InstructBlipForConditionalGeneration",
+            transformers.InstructBlipConfig(text_config=VICUNA, image_token_index=264),
+            transformers.BlipImageProcessorPil(size={"height": 224, "width": 224}),
+            (224, 32, 4096),
+        ),
+    ],
+    ids=["llava-1.5-7b", "instructblip-vicuna-7b"],
+)
+def test_the_published_sizes_have_transformers_shapes(
+    checkpoint, tmp_path, monkeypatch, name, class_name, config, pixels, expected
+):
+    """Each config's defaults are those of its first published model."""
+    folder = tiny.variant(checkpoint(name), tmp_path / name)
+    (folder / "model.safetensors").unlink()
+    config.save_pretrained(folder)
+    tiny.edit_json(folder / "processor_config.json", image_processor=pixels.to_dict())
+    source, _ = without_weights(folder, class_name, monkeypatch)
+    vision = source.vision_spec()
+    assert (vision.pixels.size, vision.rows_per_image, source.language_spec().width) == expected

@@ -13,9 +13,10 @@ PAGES = (
     "docs/clients.md",
     "docs/openai.md",
 )
-# The guide to search calls published models, and `starter` stands in for them.
+# The guides call published models, and `starter` stands in for them.
 STAND_INS = {
     "triptych search ": "triptych search --method cosine ",
+    "SmolVLM-256M-Instruct": "starter",
     "siglip-base-patch16-224": "starter",
     "ms-marco-MiniLM-L6-v2": "starter",
     "all-MiniLM-L6-v2": "starter",

@@ -6,8 +6,6 @@ It is decided from the processor's features, so a checkpoint gives the same expo
 from functools import cache
 from pathlib import Path
 
-from triptych_backend.runtime.torch.amx import has_amx
-
 # The names that Linux gives the instructions for int8 dot products: x86's VNNI, and Arm's.
 _DOT_PRODUCT_FLAGS = {"avx512_vnni", "avx_vnni", "asimddp"}
 # In a narrower network, rounding the activations costs more than the int8 products save.
@@ -15,8 +13,16 @@ _LEAST_WIDTH = 256
 
 
 @cache
+def _flags() -> set[str]:
+    return set(Path("/proc/cpuinfo").read_text().split())
+
+
 def has_int8_dot_products() -> bool:
-    return not _DOT_PRODUCT_FLAGS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return not _DOT_PRODUCT_FLAGS.isdisjoint(_flags())
+
+
+def has_amx() -> bool:
+    return "amx_bf16" in _flags()
 
 
 def hadamard_pays(width: int) -> bool:

@@ -30,9 +30,9 @@ def vectors(repository):
 
 @pytest.mark.parametrize("with_amx", [True, False])
 def test_it_is_close_to_fp32_with_amx_and_without(source, tmp_path, monkeypatch, with_amx):
-    if with_amx and not amx.has_amx():
+    if with_amx and not amx.can_use_amx():
         pytest.skip("this processor has no AMX")
-    monkeypatch.setattr(amx, "has_amx", lambda: with_amx)
+    monkeypatch.setattr(amx, "can_use_amx", lambda: with_amx)
     monkeypatch.setattr(amx, "_PIXELS_PER_RUN", 2 * 32 * 32)
     manifest = export(source, tmp_path / "auto", ExportOptions())
     export(source, tmp_path / "exact", ExportOptions(precision="fp32"))

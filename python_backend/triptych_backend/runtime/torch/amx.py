@@ -22,7 +22,7 @@ _USUAL_TOKENS = 1024
 _PIXELS_PER_RUN = 512 * 512
 
 
-def has_amx() -> bool:
+def can_use_amx() -> bool:
     """Whether the processor has it, and Linux lets this process use it."""
     return bool(torch.cpu._init_amx())
 
@@ -33,7 +33,7 @@ class AmxGraph:
     def __init__(self, path: Path, threads: int | None) -> None:
         torch.set_num_threads(threads or usable_cores())
         module, _ = saved.load_weights(path, torch.device("cpu"))
-        self._module = _with_packed_products(module.float()) if has_amx() else module.float()
+        self._module = _with_packed_products(module.float()) if can_use_amx() else module.float()
 
     @torch.inference_mode()
     def __call__(self, batch: Floats) -> Floats:
