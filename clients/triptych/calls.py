@@ -158,6 +158,8 @@ class Samples:
 
 def generate_request(model: str, prompt: Prompt, options: dict[str, Any]) -> Any:
     name = "text_input" if isinstance(prompt, str | bytes) else "input_ids"
+    if options.get("image") is not None:
+        options = options | {"image": as_list(options["image"]) or None}
     return make_request(model, _GENERATE, {name: prompt, **_with_chat_as_json(options)})
 
 

@@ -14,10 +14,12 @@ from triptych_contract.manifest import (
 )
 from triptych_export.families.base import Source
 from triptych_export.gate.prompts import prompt_ids
-from triptych_export.image_files import list_images, read_image
+from triptych_export.image_files import read_image
 from triptych_export.progress import say
 from triptych_export.sources import open_as_exported, recorded_source
 from triptych_export.staging import finish_interrupted_export
+from triptych_readers.folders import list_folder
+from triptych_readers.notes import tell_skipped
 from triptych_readers.text_files import read_text
 
 _LARGEST_KEPT = (1024, 1024)
@@ -44,7 +46,7 @@ def verify(
     if images and not any(manifest.vision for manifest in manifests):
         raise TriptychError("--images needs an export that has a vision encoder")
     prose = read_text(text, say) if text else None
-    pictures = [_read_small(path) for path in list_images(images)] if images else []
+    pictures = _read_folder(images) if images else []
 
     for stored in manifests:
         # The gate judges answers and not speed, so any device will do.
@@ -68,6 +70,15 @@ def verify(
             )
             found.insert(0, prompts)
         yield dataclasses.replace(stored, fidelity=found)
+
+
+def _read_folder(folder: Path) -> list[Image.Image]:
+    listing = list_folder(folder)
+    names = [str(path.relative_to(folder)) for path in listing.skipped]
+    tell_skipped(say, str(folder), "hidden, unreadable or not images", names)
+    if not listing.images:
+        raise TriptychError(f"there are no pictures in {folder}")
+    return [_read_small(path) for path in listing.images]
 
 
 def _read_small(path: Path) -> Image.Image:

@@ -19,6 +19,7 @@ from triptych_models.saved import FloatTypes
 
 _BY_OUTPUTS = ("up", "gate", "vocab")
 _BY_INPUTS = ("attention_out", "down")
+_REQUIRED = ("qkv", "attention", "attention_out")
 
 
 class Neighbours(Protocol):
@@ -71,6 +72,11 @@ class Split:
     neighbours: Neighbours
 
     def cut(self, module: Any, stored: Mapping[str, Any], types: FloatTypes) -> None:
+        if not all(hasattr(block, name) for block in module.blocks for name in _REQUIRED):
+            raise TriptychError(
+                f"{type(module).__name__} cannot be split over ranks: each of its blocks needs "
+                f"layers named {', '.join(_REQUIRED)}"
+            )
         kept = range(len(module.blocks))[self.depth.of(len(module.blocks))]
         for index in range(len(module.blocks)):
             if index not in kept:

@@ -16,6 +16,7 @@ from triptych import TriptychError
 from triptych_contract.manifest import read_manifest
 from triptych_contract.quantization import EXACT, QuantSpec
 from triptych_export import components, language_models, samples
+from triptych_export import verify as verifying
 from triptych_export.checkpoint import open_checkpoint
 from triptych_export.export import ExportOptions, export
 from triptych_export.gate import compare
@@ -98,6 +99,15 @@ def test_verify_takes_the_users_text_and_pictures(eyes_repository, colour_photos
     assert clean != read_manifest(eyes_repository, "eyes").fidelity
     with pytest.raises(TriptychError, match="fewer than two tokens"):
         values("empty", b"")
+
+
+def test_verify_reads_every_picture_of_a_folder_and_names_what_it_skips(
+    colour_photos, tmp_path, capfd
+):
+    (tmp_path / "linked").symlink_to(colour_photos / "test")
+    shutil.copy(colour_photos / "test/red_0.png", tmp_path / "no_extension")
+    assert len(verifying._read_folder(tmp_path)) == 9
+    assert "metadata.jsonl" in capfd.readouterr().err
 
 
 def test_a_precision_that_fails_is_widened_refused_or_kept_as_asked(

@@ -77,4 +77,5 @@ def test_a_checkpoint_gives_the_same_export_whatever_a_clock_says(tmp_path, monk
 )
 def test_int8_dot_products_are_known_by_the_processors_flags(monkeypatch, flags, expected):
     monkeypatch.setattr(processor.Path, "read_text", lambda _: f"flags\t: {flags}\n")
-    assert processor.has_int8_dot_products.__wrapped__() == expected
+    monkeypatch.setattr(processor, "_flags", processor._flags.__wrapped__)
+    assert processor.has_int8_dot_products() == expected

@@ -162,7 +162,13 @@ def test_the_command_line_classifies_by_labels_and_searches_photos(server, tmp_p
     expected = server.client.classify("clip", image=PICTURES, candidate_labels=["a", "b"])
     np.testing.assert_allclose([one["scores"] for one in found], scores_of(expected), atol=1e-6)
 
-    run_cli("embed", "--url", server.url, "--model=siglip", "--input", folder, "--out", index)
+    (table := tmp_path / "captions.csv").write_text("image,text\nphotos/0.png,a caption\n")
+    (of_row,) = printed("classify", "--model=clip", "--input", table, "--label=a", "--label=b")
+    assert of_row["scores"] == pytest.approx(expected[0].scores, abs=1e-6)
+
+    embed = ["embed", "--url", server.url, "--model=siglip", "--out", index, "--input"]
+    run_cli(*embed, folder, check=True)
+    assert "most of its 3 rows would be dropped" in run_cli(*embed, table).stderr
     cosines = server.client.score(
         "siglip", None, ["fog"] * 3, image=PICTURES, score_method="cosine"
     )

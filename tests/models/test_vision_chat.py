@@ -113,6 +113,49 @@ def test_low_detail_is_one_tile(server, reference):
     assert low.num_input_tokens < reference("idefics3").generate(chat, [WIDE])[0]
 
 
+@pytest.mark.parametrize("name", ["idefics3", "llava"])
+def test_truncation_drops_the_oldest_text_and_keeps_the_images(server, name):
+    def prompt_ids(text, **options):
+        asked = {"image": [WIDE, TALL], "max_tokens": 1, "prompt_logprobs": True, **options}
+        return server.client.generate(name, text, **asked).prompt_token_ids
+
+    whole = prompt_ids("<image>xyz<image>uvw")
+    start = int(name == "llava")  # Its BOS counts as a token that is kept.
+    assert prompt_ids("qqqq<image>xyz<image>uvw", truncate=6 + start)[-10:] == whole[-10:]
+    assert len(prompt_ids("qqqq<image>xyz<image>uvw", truncate=4 + start)) == len(whole) - 2
+    fitted = prompt_ids("q" * 600 + "<image>xyz<image>uvw", truncate=-1)
+    assert (len(fitted), fitted[start - len(whole) :]) == (511, whole[start:])
+
+
+def test_a_chat_may_mark_its_image_in_its_text(server):
+    def ask(*parts, **options):
+        return server.client.generate("llava", messages=[user(*parts)], max_tokens=4, **options)
+
+    assert ask("What <image>?", image=WIDE) == ask("What ", IMAGE, "?", image=WIDE)
+    assert ask(as_part(WIDE, detail="original")) == ask(IMAGE, image=WIDE)
+
+
+def test_only_a_single_views_rows_can_be_sent_back(server):
+    def through_rows(detail):
+        rows = server.client.encode("idefics3", image=WIDE, detail=detail, task="image_embeds")
+        return server.client.generate("idefics3", "a", image_embeds=rows.output, max_tokens=8)
+
+    direct = server.client.generate("idefics3", "a", image=WIDE, detail="low", max_tokens=8)
+    assert through_rows("low") == direct
+    with pytest.raises(InvalidRequest, match="must have the 4 that detail low gives"):
+        through_rows("high")
+
+
+def test_too_many_images_are_refused_before_most_are_decoded(server):
+    def num_decoded():
+        return server.metric("nv_inference_request_success", "idefics3_preprocess")
+
+    before = num_decoded()
+    with pytest.raises(InvalidRequest, match=r"the prompt \(at least \d+ tokens\)"):
+        server.client.generate("idefics3", image=[noise(41, 41)] * 60, max_tokens=1)
+    assert num_decoded() - before <= 8
+
+
 def test_an_image_seen_before_reaches_no_image_stage(server):
     def num_decoded():
         return server.settled("nv_inference_request_success", "idefics3_preprocess")

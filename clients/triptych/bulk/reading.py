@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from triptych.bulk.columns import Columns, distinct_names
-from triptych.bulk.folders import list_folder
 from triptych.bulk.rows import Row
 from triptych.progress import say
 from triptych_contract.errors import TriptychError, quote
+from triptych_readers.folders import list_folder
 from triptych_readers.image_files import is_image_file
 from triptych_readers.json_lines import read_json_lines
 from triptych_readers.notes import Tell, tell_nobody, tell_skipped

@@ -22,7 +22,6 @@ from triptych.cli.options import (
     Rows,
     Truncate,
     Url,
-    inputs_of,
     paired,
     refuse_file_names,
 )
@@ -87,7 +86,8 @@ def classify(
 
     def ask(rows: Sequence[Row], export_id: str) -> list[Result]:
         found: list[list[Classification]] = [[] for _ in rows]
-        for one in client.classify(model, export_id=export_id, **inputs_of(rows), **options):
+        items = bulk.items(rows, info)
+        for one in client.classify(model, export_id=export_id, **items, **options):
             found[one.index].append(one)
         return list(map(result, rows, found))
 
@@ -102,4 +102,5 @@ def classify(
             source = [
                 dataclasses.replace(firsts[n % len(firsts)], pair=one) for n, one in enumerate(pair)
             ]
-        bulk.run(source, client.model(model), ask, ("classify", model, options))
+        info = client.model(model)
+        bulk.run(source, info, ask, ("classify", model, options))

@@ -21,7 +21,6 @@ from triptych.cli.options import (
     Rows,
     Truncate,
     Url,
-    inputs_of,
     paired,
 )
 from triptych.client import Client
@@ -80,7 +79,7 @@ def embed(
         return Result([record], lines, vector)
 
     def ask(rows: Sequence[Row], export_id: str) -> list[Result]:
-        found = client.encode(model, export_id=export_id, **inputs_of(rows), **options)
+        found = client.encode(model, export_id=export_id, **bulk.items(rows, info), **options)
         return list(map(result, found.per_item(), found.num_input_tokens))
 
     is_index = out is not None and out.suffix.lower() == INDEX_SUFFIX
@@ -92,7 +91,8 @@ def embed(
     with Client(url, api_key=api_key) as client:
         source = bulk.source(paired(texts, image), client, model)
         if not (out and is_index):
-            bulk.run(source, client.model(model), ask, (model, options))
+            info = client.model(model)
+            bulk.run(source, info, ask, (model, options))
             return
 
         from triptych.index.building import build_index

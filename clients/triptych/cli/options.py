@@ -118,6 +118,17 @@ class Bulk:
             images=reads_images,
         )
 
+    def items(self, rows: Sequence[Row], info: ModelInfo) -> dict[str, Any]:
+        """Of a file's row that has both, an image encoder reads the picture, or else --column."""
+        has_both = rows[0].image and rows[0].text is not None
+        reads_one = info.reads_images and "generate" not in info.tasks
+        if self.file and has_both and reads_one:
+            if self.column is None:
+                rows = [replace(row, text=None) for row in rows]
+            else:
+                rows = [replace(row, image=None) for row in rows]
+        return inputs_of(rows)
+
     def run(
         self,
         source: RowSource | list[Row],

@@ -8,9 +8,9 @@ from triptych.bulk.replacing import Replacement
 from triptych.bulk.rows import Row
 from triptych.client import Client
 from triptych.index import paths
-from triptych.index.embedding import Embedder, Tally
+from triptych.index.embedding import Counts, Embedder
 from triptych.index.journal import Journal, open_journal
-from triptych.index.layout import FORMAT, EmbedOptions, Facts, Recipe
+from triptych.index.layout import FORMAT, EmbeddingConfig, EmbedOptions, Facts
 from triptych.index.reading import UnreadableIndex, open_index
 from triptych.index.writing import write_index
 from triptych.progress import say
@@ -34,7 +34,7 @@ def build_index(
 ) -> bool:
     """True if every row has its vector. With `rebuild`, nothing is taken from an existing `out`."""
     info = client.model(model)
-    recipe = Recipe(export_id=info.export_id, options=options)
+    config = EmbeddingConfig(export_id=info.export_id, options=options)
     replacement = Replacement(out)
     target = out.resolve() if out.is_symlink() else out
     folder = paths.folder_of(out)
@@ -44,26 +44,26 @@ def build_index(
     if isinstance(source, RowSource) and source.path != STDIN:
         stored_source = paths.to_stored(source.path, folder)
 
-    with open_journal(target, recipe, rebuild) as journal:
-        old = None if rebuild else _take_over(out, recipe, journal)
+    with open_journal(target, config, rebuild) as journal:
+        old = None if rebuild else _take_over(out, config, journal)
         if journal.has_work:
             say(f"Resuming {out}")
         if not info.compares:
             say(f"{model} was not trained to compare, so a search needs --method cosine")
         embedder = Embedder(client, info, options, journal, folder)
         embedder.run(source)
-        _refuse_an_empty_index(embedder.tally, source)
+        _refuse_an_empty_index(embedder.counts, source)
 
         is_same_input = old and stored_source and old.source == stored_source
-        if old and not is_same_input and not journal.shares_an_item_with_the_old_index():
+        if old and not is_same_input and journal.drops_most_of_the_old_index():
             raise TriptychError(
-                f"{out} was made from another input, and all of its {old.num_rows} rows would be "
+                f"{out} was made from another input, and most of its {old.num_rows} rows would be "
                 "dropped; choose another --out, or pass --rebuild to replace it"
             )
         facts = Facts(
             format=FORMAT,
             model=model,
-            recipe=recipe,
+            config=config,
             folder=str(folder.resolve()),
             source=stored_source,
             columns=embedder.survey.columns(),
@@ -71,20 +71,20 @@ def build_index(
         with replacement.open() as file:
             write_index(file, journal, embedder.survey, facts)
         replacement.commit()
-    _report(out, embedder.tally, facts, old)
-    return not embedder.tally.failed
+    _report(out, embedder.counts, facts, old)
+    return not embedder.counts.failed
 
 
-def _take_over(out: Path, recipe: Recipe, journal: Journal) -> _OldIndex | None:
+def _take_over(out: Path, config: EmbeddingConfig, journal: Journal) -> _OldIndex | None:
     if not out.is_file() or not out.stat().st_size:
         return None
     remedy = "choose another --out, or pass --rebuild to replace it"
     try:
         with open_index(out) as index:
-            if index.facts.recipe != recipe:
+            if index.facts.config != config:
                 raise TriptychError(
                     f"{out} was made by {index.facts.model} with "
-                    f"{index.facts.recipe.difference_from(recipe)}, and their vectors cannot be "
+                    f"{index.facts.config.difference_from(config)}, and their vectors cannot be "
                     f"mixed; {remedy}"
                 )
             journal.take_over(index)
@@ -93,23 +93,23 @@ def _take_over(out: Path, recipe: Recipe, journal: Journal) -> _OldIndex | None:
         raise TriptychError(f"{error}; {remedy}") from error
 
 
-def _refuse_an_empty_index(tally: Tally, source: object) -> None:
+def _refuse_an_empty_index(counts: Counts, source: object) -> None:
     """An unmounted disk or a wrong option must not replace a good index."""
-    if not tally.rows:
+    if not counts.rows:
         raise TriptychError(f"{source} has no text or picture in it")
-    if tally.failed == tally.rows:
-        raise TriptychError(f"every row failed, so nothing is written; {tally.first_error}")
+    if counts.failed == counts.rows:
+        raise TriptychError(f"every row failed, so nothing is written; {counts.first_error}")
 
 
-def _report(out: Path, tally: Tally, facts: Facts, old: _OldIndex | None) -> None:
+def _report(out: Path, counts: Counts, facts: Facts, old: _OldIndex | None) -> None:
     for column in facts.columns:
         if column.stored_name != column.name:
             say(f"The input's column {column.name!r} is stored as {column.stored_name!r}")
-    if len(tally.kinds) > 1:
-        kinds = " and ".join(f"{count} {kind}" for kind, count in tally.kinds.items())
+    if len(counts.kinds) > 1:
+        kinds = " and ".join(f"{count} {kind}" for kind, count in counts.kinds.items())
         say(f"{out} mixes {kinds}, and a query tends to score its own kind higher")
     before = f" (it had {old.num_rows})" if old else ""
     say(
-        f"{out} has {tally.rows} rows{before}: "
-        f"{tally.embedded} embedded, {tally.reused} reused, {tally.failed} failed"
+        f"{out} has {counts.rows} rows{before}: "
+        f"{counts.embedded} embedded, {counts.reused} reused, {counts.failed} failed"
     )

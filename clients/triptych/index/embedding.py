@@ -25,7 +25,7 @@ _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
 @dataclass
-class Tally:
+class Counts:
     """`kinds` counts the rows that have a vector by what was embedded: a text or a picture."""
 
     embedded: int = 0
@@ -50,13 +50,13 @@ class _Job:
 
 
 class Embedder:
-    """`folder` is the index's. After `run`, `survey` has seen every row and `tally` counted it."""
+    """`folder` is the index's. After `run`, `survey` has seen every row and `counts` counted it."""
 
     def __init__(
         self, client: Client, info: ModelInfo, options: EmbedOptions, journal: Journal, folder: Path
     ) -> None:
         self.survey = ColumnSurvey()
-        self.tally = Tally()
+        self.counts = Counts()
         self._client = client
         self._info = info
         self._options = options
@@ -90,7 +90,7 @@ class Embedder:
             if job.record.digest is None:
                 self._fail(job, job.record.error or "")
             elif self._journal.has_vector(job.record.digest):
-                self.tally.reused += 1
+                self.counts.reused += 1
                 self._succeed(job)
             else:
                 self._sent.append(job)
@@ -170,18 +170,18 @@ class Embedder:
         else:
             assert job.record.digest
             self._journal.add_vector(job.record.digest, answer)
-            self.tally.embedded += 1
+            self.counts.embedded += 1
             self._succeed(job)
 
     def _succeed(self, job: _Job) -> None:
-        self.tally.kinds["pictures" if job.item.image else "texts"] += 1
+        self.counts.kinds["pictures" if job.item.image else "texts"] += 1
         self._journal.add_record(job.position, job.record)
 
     def _fail(self, job: _Job, error: str) -> None:
         message = f"{job.row.where(job.position, self._label)}: {error}"
         say(f"error: {message}")
-        self.tally.failed += 1
-        self.tally.first_error = self.tally.first_error or message
+        self.counts.failed += 1
+        self.counts.first_error = self.counts.first_error or message
         record = replace(job.record, error=storable(error), digest=None, stamp=None)
         self._journal.add_record(job.position, record)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from triptych.index.layout import GROUP_ROWS, Recipe
+from triptych.index.layout import GROUP_ROWS, EmbeddingConfig
 from triptych.index.reading import Index, Vectors
 from triptych_contract.errors import TriptychError
 
@@ -25,7 +25,7 @@ _SETUP = """
     PRAGMA page_size = 16384;
     PRAGMA cache_size = -131072;
     BEGIN EXCLUSIVE;
-    CREATE TABLE IF NOT EXISTS recipe (json BLOB);
+    CREATE TABLE IF NOT EXISTS config (json BLOB);
     CREATE TABLE IF NOT EXISTS vectors (digest TEXT PRIMARY KEY, vector BLOB);
     CREATE TABLE IF NOT EXISTS files (image TEXT PRIMARY KEY, stamp TEXT, digest TEXT);
     DROP TABLE IF EXISTS records;
@@ -53,7 +53,7 @@ class Record:
 
 
 @contextmanager
-def open_journal(index: Path, recipe: Recipe, rebuild: bool) -> Iterator["Journal"]:
+def open_journal(index: Path, config: EmbeddingConfig, rebuild: bool) -> Iterator["Journal"]:
     """The file is kept only if the block fails after some vector has come from the server."""
     path = index.with_name(f"{index.name}.progress")
     if not path.exists():
@@ -64,7 +64,7 @@ def open_journal(index: Path, recipe: Recipe, rebuild: bool) -> Iterator["Journa
     is_finished = False
     try:
         with closing(sqlite3.connect(path, timeout=0)) as database:
-            journal = Journal(path, database, recipe, rebuild)
+            journal = Journal(path, database, config, rebuild)
             try:
                 yield journal
                 is_finished = True
@@ -88,29 +88,29 @@ def _explained(path: Path, error: sqlite3.Error) -> str:
 
 class Journal:
     def __init__(
-        self, path: Path, database: sqlite3.Connection, recipe: Recipe, rebuild: bool
+        self, path: Path, database: sqlite3.Connection, config: EmbeddingConfig, rebuild: bool
     ) -> None:
         self._database = database
-        self._recipe = recipe
+        self._config = config
         self._saved_at = 0.0
         database.executescript(_SETUP)
-        # The recipe is stored with the first vector from the server, and so marks work to keep.
-        stored = database.execute("SELECT json FROM recipe").fetchone()
-        begun_with = msgspec.json.decode(stored[0], type=Recipe) if stored else None
-        self.has_work = begun_with == recipe
+        # The config is stored with the first vector from the server, and so marks work to keep.
+        stored = database.execute("SELECT json FROM config").fetchone()
+        begun_with = msgspec.json.decode(stored[0], type=EmbeddingConfig) if stored else None
+        self.has_work = begun_with == config
         if begun_with and not self.has_work and not rebuild:
             raise TriptychError(
                 f"{path} is unfinished work that was made with "
-                f"{begun_with.difference_from(recipe)}; their vectors cannot be mixed, so finish "
+                f"{begun_with.difference_from(config)}; their vectors cannot be mixed, so finish "
                 "that run, choose another --out, or pass --rebuild"
             )
         if not self.has_work:
-            database.execute("DELETE FROM recipe")
+            database.execute("DELETE FROM config")
             database.execute("DELETE FROM vectors")
             database.commit()
 
     def take_over(self, old: Index) -> None:
-        """Learn the vectors and the files of an index that has this recipe."""
+        """Learn the vectors and the files of an index that has this config."""
         for rows, vectors in old.rows_and_vectors(["image", "stamp", "digest", "error"]):
             good = [at for at, row in enumerate(rows) if row["error"] is None]
             self._database.executemany(
@@ -125,9 +125,10 @@ class Journal:
                 (rows[at] for at in good if rows[at]["stamp"]),
             )
 
-    def shares_an_item_with_the_old_index(self) -> bool:
-        query = "SELECT 1 FROM records JOIN old_digests USING (digest) LIMIT 1"
-        return self._database.execute(query).fetchone() is not None
+    def drops_most_of_the_old_index(self) -> bool:
+        query = "SELECT avg(digest IN (SELECT digest FROM records WHERE digest NOT NULL))"
+        (kept_share,) = self._database.execute(f"{query} FROM old_digests").fetchone()
+        return kept_share is not None and kept_share < 0.5
 
     def digest_of_file(self, image: str, stamp: str) -> str | None:
         """None unless the file is as it was when it was last read."""
@@ -145,8 +146,8 @@ class Journal:
 
     def add_vector(self, digest: str, vector: Vectors) -> None:
         if not self.has_work:
-            recipe = msgspec.json.encode(self._recipe)
-            self._database.execute("INSERT INTO recipe VALUES (?)", (recipe,))
+            config = msgspec.json.encode(self._config)
+            self._database.execute("INSERT INTO config VALUES (?)", (config,))
             self.has_work = True
         query = "INSERT OR IGNORE INTO vectors VALUES (?, ?)"
         self._database.execute(query, (digest, vector.tobytes()))

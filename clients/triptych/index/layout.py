@@ -32,13 +32,13 @@ class EmbedOptions:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EmbeddingConfig:
     """All that decides an item's vector. Vectors of two recipes never share an index."""
 
     export_id: str
     options: EmbedOptions
 
-    def difference_from(self, wanted: "Recipe") -> str:
+    def difference_from(self, wanted: "EmbeddingConfig") -> str:
         """The words that follow "was made with"."""
         if self.export_id != wanted.export_id:
             return f"the export {self.export_id}, not {wanted.export_id}"
@@ -69,7 +69,7 @@ class Facts:
 
     format: int
     model: str
-    recipe: Recipe
+    config: EmbeddingConfig
     folder: str
     source: str | None
     columns: list[CarriedColumn]

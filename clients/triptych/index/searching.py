@@ -37,10 +37,10 @@ def embed_query(
     truncate: int | None = None,
 ) -> Vectors:
     """[width], pooled and cut as the index's rows were. A path is a picture."""
-    recipe = index.facts.recipe
-    if info.export_id != recipe.export_id:
+    config = index.facts.config
+    if info.export_id != config.export_id:
         raise TriptychError(
-            f"{index.path} was made by {index.facts.model} with the export {recipe.export_id}, and "
+            f"{index.path} was made by {index.facts.model} with the export {config.export_id}, and "
             f"the server's {info.name} is the export {info.export_id}; serve the first, or make "
             "the index again with `triptych embed --rebuild`"
         )
@@ -56,9 +56,9 @@ def embed_query(
             info.name,
             query if isinstance(query, str) else None,
             image=query.absolute() if isinstance(query, Path) else None,
-            export_id=recipe.export_id,
-            pooling=recipe.options.pooling,
-            dimensions=recipe.options.dimensions,
+            export_id=config.export_id,
+            pooling=config.options.pooling,
+            dimensions=config.options.dimensions,
             prompt_name=prompt_name,
             truncate=truncate,
         )

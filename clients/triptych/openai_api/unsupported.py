@@ -17,6 +17,7 @@ IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "max_tokens_per_query": (0,),
     "media_io_kwargs": ({},),
     "mm_processor_kwargs": ({},),
+    "padding": (False, "do_not_pad"),
     "prompt_embeds": (),
     "suffix": ("",),
     "truncation_side": ("left",),
@@ -55,5 +56,6 @@ IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "softmax": (True,),
+    "spaces_between_special_tokens": (True,),
     "top_logprobs": (0,),
 }

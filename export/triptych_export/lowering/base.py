@@ -94,16 +94,21 @@ class Lowering(ABC):
                     leaf = self.leaf(node)
                     values[node] = self.rules[type(leaf)](node, leaf, *args)
                 elif node.target in _ARITHMETIC:
-                    values[node] = writer.node(_ARITHMETIC[node.target], *map(self.wide, args))
+                    operands = map(self.operand, args)
+                    values[node] = writer.node(_ARITHMETIC[node.target], *operands)
                 elif node.op == "output":
                     results = map(self.wide, args[0] if isinstance(args[0], tuple) else args)
                     for (name, shape), value in zip(spec.outputs.items(), [*results], strict=True):
                         writer.output(name, shape, value)
                 else:
-                    raise NotImplementedError(f"no lowering for {node.format_node()}")
+                    raise TriptychError(f"no rule lowers this to ONNX: {node.format_node()}")
             self.finish()
             if precision.spec.bits and not self.num_quantised:
                 raise TriptychError(f"int8 was asked for, but {path.stem} has no layer to quantise")
+
+    def operand(self, x: str | float) -> str:
+        """A value's name, or a number in the network's code."""
+        return self.wide(x) if isinstance(x, str) else self.writer.scalar(x)
 
     def wide(self, x: str) -> str:
         return x

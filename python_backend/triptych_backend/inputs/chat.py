@@ -58,7 +58,10 @@ class Chat:
         used = ("messages", *_TEMPLATE_INPUTS)
         tensors = {name: one for name, one in inputs.tensors.items() if name not in used}
         if self._is_processors:
-            rendered = self._render(with_images(messages, num_images), wants_answer, documents)
+            parts = (part for message in messages for part in message["content"])
+            if not any(self._marks_an_image(part.get("text", "")) for part in parts):
+                messages = with_images(messages, num_images)
+            rendered = self._render(messages, wants_answer, documents)
             starts_itself = rendered.startswith(self._stored["special_tokens"].get("bos_token", ()))
             tensors["input_ids"] = self._ids(rendered, add_special_tokens=not starts_itself)
             return Inputs(tensors, inputs.settings, text_name="messages")
@@ -84,13 +87,16 @@ class Chat:
         if not (self._is_processors and is_plain):
             return inputs
         (text,) = inputs.texts("text_input", "max_items") or [""]
-        assert self._layout.placeholder_id is not None
-        mark = self._tokenizer.id_to_token(self._layout.placeholder_id)
-        if mark and mark in text:
+        if self._marks_an_image(text):
             return inputs
         tensors = {name: one for name, one in inputs.tensors.items() if name != "text_input"}
         chat = json.dumps([{"role": "user", "content": text}], ensure_ascii=False)
         return Inputs(tensors | {"messages": strings([chat.encode()])}, inputs.settings)
+
+    def _marks_an_image(self, text: str) -> bool:
+        assert self._layout.placeholder_id is not None
+        mark = self._tokenizer.id_to_token(self._layout.placeholder_id)
+        return mark is not None and mark in text
 
     def _ids(self, text: str, add_special_tokens: bool) -> Ints:
         (encoding,) = self._tokenizer.encode_batch_fast(

@@ -56,9 +56,10 @@ def read_generation(
         item = item.cut(item.num_tokens + max_tokens - prompts.max_length, "left")
     excess = item.num_tokens + max_tokens - prompts.max_length
     if excess > 0:
+        at_least = "" if all(one.is_measured for one in item.pictures) else "at least "
         raise InvalidItem(
-            f"the prompt ({item.num_tokens} tokens) plus max_tokens ({max_tokens}) exceeds "
-            f"{prompts.limit_text} by {excess}; shorten one of them" + _advice(inputs, item)
+            f"the prompt ({at_least}{item.num_tokens} tokens) plus max_tokens ({max_tokens}) "
+            f"exceeds {prompts.limit_text} by {excess}; shorten one of them{_advice(inputs, item)}"
         )
     if prompt_logprobs:
         _check_prompt_scores(

@@ -88,7 +88,8 @@ class Item:
         lengths = [len(text) for text in self.texts]
         if excess <= 0 or sum(lengths) <= 1:
             return self
-        kept = _shares(lengths, max(1, sum(lengths) - excess))
+        num_kept = max(1, sum(lengths) - excess)
+        kept = _in_turn(lengths, num_kept, side) if self.inline else _shares(lengths, num_kept)
         gaps = []
         texts = []
         dropped = 0
@@ -111,6 +112,17 @@ class Item:
             segments=self.segments and without_gaps(self.segments),
             is_cut=True,
         )
+
+
+def _in_turn(lengths: list[int], num_kept: int, side: str) -> list[int]:
+    """How much stays of each part of one text, which has images between its parts."""
+    if side == "left":
+        return _in_turn(lengths[::-1], num_kept, "right")[::-1]
+    kept = []
+    for length in lengths:
+        kept.append(min(length, num_kept))
+        num_kept -= kept[-1]
+    return kept
 
 
 def _shares(lengths: list[int], num_kept: int) -> list[int]:

@@ -14,7 +14,8 @@ from triptych_contract.errors import InvalidRequest, about_item, quote
 from triptych_contract.manifest import Manifest, row_width
 
 IMAGE_INPUTS = ("image", "pixel_values", "image_embeds")
-_DETAILS = ("auto", "low", "high")
+# OpenAI's. The last is read as `high`.
+_DETAILS = ("auto", "low", "high", "original")
 
 
 def count_images(inputs: Inputs) -> int:

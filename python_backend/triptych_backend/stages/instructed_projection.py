@@ -10,7 +10,7 @@ from triptych_backend.inputs.request import Inputs
 from triptych_backend.runtime.grids import padding_mask
 from triptych_backend.runtime.loading import Loader
 from triptych_contract import layout, tensors
-from triptych_contract.errors import InvalidRequest, NotFinite, RequestError
+from triptych_contract.errors import InvalidItem, NotFinite, RequestError
 
 
 class InstructedProjectionStage:
@@ -38,7 +38,7 @@ class InstructedProjectionStage:
         ids = self._tokenizer.encode(instruction).ids
         most = self._vision.instruction_tokens or 0
         if len(ids) > most:
-            raise InvalidRequest(
+            raise InvalidItem(
                 f"the prompt makes {len(ids)} tokens for the Q-Former, which reads at most {most}; "
                 "shorten it, or set truncate to a lower number"
             )

@@ -147,7 +147,9 @@ class LanguageModelStage:
         # An image first counts as its least length, so most faults are found before it is decoded.
         item, options = read_generation(inputs, self._prompts, self._language)
         if not all(picture.is_measured for picture in item.pictures):
-            measured = self._images.measured(item.pictures, cache_salt, reply)
+            measured = self._images.measured(
+                item.pictures, cache_salt, reply, self._prompts.max_length
+            )
             item, options = read_generation(inputs, self._prompts, self._language, measured)
         embeds = None
         if item.pictures:

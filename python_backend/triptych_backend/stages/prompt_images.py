@@ -49,9 +49,15 @@ class PromptImages:
         self._lock = threading.Lock()
         self._hits = 0
 
-    def measured(self, pictures: Sequence[Picture], salt: bytes, reply: Reply) -> list[Picture]:
-        found = []
+    def measured(
+        self, pictures: Sequence[Picture], salt: bytes, reply: Reply, max_tokens: int
+    ) -> list[Picture]:
+        """Once they are past `max_tokens` together, the rest are left as they are."""
+        found: list[Picture] = []
         for number, picture in numbered(pictures, reply):
+            rest = pictures[len(found) :]
+            if sum(one.num_tokens for one in (*found, *rest)) > max_tokens:
+                return [*found, *rest]
             known = None if picture.is_measured else self._known(picture, salt)
             if known:
                 found.append(replace(known, file=picture.file, embeds=None))

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jinja2.exceptions import SecurityError
 
 from triptych import InvalidRequest
 from triptych_backend.arrays import strings
 from triptych_backend.context import Context
+from triptych_backend.inputs import chat
 from triptych_backend.inputs.chat import Chat
 from triptych_backend.inputs.encode_options import read_task
 from triptych_backend.inputs.encode_request import EncodeReader
@@ -94,3 +96,9 @@ def test_a_query_is_tokenised_once_for_all_its_documents(eyes_repository):
     assert [len(item.ids) for item in items] == [20] * 40
     tokenised = [call.args[0] for call in tokenizer.encode_batch.call_args_list]
     assert tokenised == [[text] for text in (query, *documents)]
+
+
+@pytest.mark.parametrize("call", ["messages.append(1)", "messages.__class__.__mro__"])
+def test_a_chat_template_runs_in_a_sandbox(call):
+    with pytest.raises(SecurityError):
+        chat._compile("{{ " + call + " }}").render(messages=[])

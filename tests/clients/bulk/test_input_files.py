@@ -17,6 +17,11 @@ CZECH = """Děkuji za rychlé doručení, zboží přišlo v pořádku.
 Karta mi nefunguje a nemůžu zaplatit, prosím o pomoc.
 Cena je příliš vysoká, ale kvalita je výborná.
 Potřebuji změnit své heslo a přidat nové číslo účtu."""
+FRENCH = (
+    "Le café était déjà fermé à cause de la tempête. Nous avons dîné près de la rivière, où les "
+    "élèves répétaient une pièce de théâtre. Après la fête, ma mère a préparé des crêpes légères. "
+    "Le lendemain, le garçon a réservé une chambre à côté du musée, et il a payé très cher."
+)
 TURKISH = """Kargo çok h\u0131zl\u0131 geldi, teşekkür ederim.
 Ürün beklediğim gibi değil, iade etmek istiyorum.
 Şifremi unuttum ve hesab\u0131ma giriş yapam\u0131yorum.
@@ -86,6 +91,7 @@ def test_any_text_or_json_lines_file_gives_the_clean_files_rows(read, items, enc
         ("a.txt", b"one\ncaf\x81\nthree", ["one", "2: this is not in the", "three"]),
         ("a.txt", b"one\ncaf\xe9\nthree", ["one", "café", "three"]),
         ("a.txt", b"caf\xc3\xa9\ncaf\xe9\n", ["café", "2: this is not in the"]),
+        ("a.txt", b"JOS\xc9\x92S\ncaf\xe9\nth\xe9", ["JOS\xc9\u2019S", "café", "thé"]),
         ("a.txt", b"one\0two\nthree and four\n", ["one\0two", "three and four"]),
         ("a.csv", b'text\na\n""\n \nb\n""\n', ["a", "3: the row is empty", "b"]),
         ("a.tsv", b"id\ttext\n\t\n\n2\tb\n\t\n", ["2: the row is empty", "b"]),
@@ -142,9 +148,11 @@ def test_utf_8_that_was_cut_inside_a_character_is_not_taken_for_a_code_page(read
         ("a.csv", b"query,sentence\na,b", "'query' and 'sentence' could each be the text"),
         ("a.csv", b"review,stars\na,1", "name one with --column"),
         ("a.csv", b"id,review,kind\n1,Where?,question\n2,Great,praise", "could be the header"),
-        ("a.txt", "one\nпривет мир, как дела".encode("cp1251"), "code page cp1251"),  # noqa: RUF001
+        ("a.txt", "one\nпривет мир".encode("cp1251"), "code page cp1251"),  # noqa: RUF001
         ("a.txt", CZECH.encode("cp1250"), "code page cp1250; save it as UTF-8"),
         ("a.txt", TURKISH.encode("cp1254"), "code page cp1254"),
+        ("a.txt", FRENCH.encode("mac-roman"), "code page mac-roman"),
+        ("a.txt", FRENCH.encode("cp850"), "code page cp850"),
         ("a.txt", bytes(range(32)), "is not text"),
         ("a.csv", b"PK\3\4", "a workbook"),
         ("a.json", b'[\n{"text": "a"}]', "one JSON array"),

@@ -163,7 +163,7 @@ def test_a_name_that_is_not_utf8_costs_one_row(call, photos):
         (TEXTS.replace("words", "spelling"), "cannot be mixed"),
         (f"{TEXTS} --pooling mean", "pooling unset, not 'mean'"),
         (f"{TEXTS} --truncate 1", "truncate unset, not 1"),
-        ("embed --model words other --out index.parquet", "all of its 2 rows would be dropped"),
+        ("embed --model words other --out index.parquet", "most of its 2 rows would be dropped"),
     ],
 )
 def test_only_rebuild_replaces_an_index_with_another(call, command, words):

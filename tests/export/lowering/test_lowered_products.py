@@ -9,6 +9,7 @@ from torch import nn
 
 from support.oracle import error
 from support.tiny import redraw
+from triptych import TriptychError
 from triptych_backend.runtime.onnx.graph import OnnxGraph
 from triptych_contract.quantization import QuantSpec
 from triptych_export.lowering.cpu import CpuLowering
@@ -50,3 +51,20 @@ def test_int8_experts_are_weighted_as_the_router_says(tmp_path):
     graph = lowered(module, tmp_path / "g.onnx", x)
     for rows in (x, x[:1]):
         assert 1e-3 < error(graph(rows.numpy()), module(rows).detach().numpy()) < 0.03
+
+
+class Scaled(nn.Module):
+    def __init__(self, then=lambda x: x):
+        super().__init__()
+        self.layer, self.then = nn.Linear(64, 64), then
+
+    def forward(self, input):
+        return self.then(input * 3 + 0.5 * self.layer(input) + 1.0)
+
+
+def test_a_network_may_add_and_multiply_by_numbers_and_is_told_what_else_it_did(tmp_path):
+    module, x = redraw(Scaled()), torch.randn(4, 64)
+    found = lowered(module, tmp_path / "g.onnx", x)(x.numpy())
+    assert error(found, module(x).detach().numpy()) < 0.01
+    with pytest.raises(TriptychError, match=r"no rule lowers this to ONNX: %sin"):
+        lowered(Scaled(torch.sin), tmp_path / "other.onnx", x)

@@ -60,9 +60,18 @@ class TileProcessor(ImageProcessor):
         self._splitting = vision.splitting
 
     def from_file(self, file: bytes, detail: str) -> Picture:
-        splits = self._splitting.by_default if detail == "auto" else detail == "high"
+        splits = self._splitting.by_default if detail == "auto" else detail != "low"
         num_tokens = self.vision.rows_per_image
         return Picture(file=file, num_tokens=num_tokens, splits=splits, is_measured=not splits)
+
+    def from_embeds(self, embeds: Floats) -> Picture:
+        if len(embeds) != self.vision.rows_per_image:
+            raise InvalidRequest(
+                f"image_embeds has {len(embeds)} rows, and must have the "
+                f"{self.vision.rows_per_image} that detail low gives, since rows cannot say how "
+                "tiles lie; for more detail, send image"
+            )
+        return super().from_embeds(embeds)
 
     def measuring_inputs(self) -> Tensors:
         return {"grid_only": np.array([True])}
@@ -94,7 +103,7 @@ class TileProcessor(ImageProcessor):
         return np.concatenate(parts)
 
     def check_request(self, inputs: Inputs) -> None:
-        inputs.refuse(["pixel_values"], "an image may have tiles; send image or image_embeds")
+        inputs.refuse(["pixel_values"], "an image may have tiles; send image")
 
     def check_preprocess_request(self, inputs: Inputs) -> None:
         if "ready_pixels" in inputs or len(inputs.tensors.get("image_files", ())) != 1:
