@@ -144,7 +144,8 @@ def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
     elif source.startswith(("/", ".", "~")) or source.count("/") > 1:
         raise TriptychError(f"there is no folder {source}")
     else:
-        folder = _download(source, revision, _SMALL_FILES)
+        # By the lookup that names the cache's folders, so that both mean the same commit.
+        folder = _download(source, revision or hub_commit(source), _SMALL_FILES)
         checkpoint = Checkpoint(source, folder.name, folder)
     if not (checkpoint.folder / "config.json").exists():
         if (checkpoint.folder / "adapter_config.json").exists():

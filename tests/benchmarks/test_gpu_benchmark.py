@@ -12,7 +12,7 @@ from benchmarks import gpu_report
 from benchmarks.host_time import host_milliseconds
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_report_runs_every_step_at_tiny_shapes(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu_report", "--tiny", "--seconds=900"]
     done = subprocess.run([*command, "--out", tmp_path / "report.json"], capture_output=True)

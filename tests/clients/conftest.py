@@ -47,7 +47,7 @@ def spelling(chatty):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def server(words_repository, eyes_repository, tiny_gpt2, chatty, spelling):
     names = {"id2label": dict(enumerate(LABELS))}
     classes = tiny.save_gpt2_classifier(chatty.with_name("classes"), tiny_gpt2, SEQUENCE, **names)
@@ -59,7 +59,7 @@ def server(words_repository, eyes_repository, tiny_gpt2, chatty, spelling):
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def api(server):
     with (
         api_for(server.url) as url,
@@ -68,7 +68,7 @@ def api(server):
         yield client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def sdk(api):
     return openai.OpenAI(
         base_url=f"{api.base_url}/v1", api_key="none", max_retries=0, http_client=api

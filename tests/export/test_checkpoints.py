@@ -184,5 +184,6 @@ def test_a_hub_checkpoint_keeps_its_chat_template(tiny_gpt2, tmp_path, monkeypat
         return str(folder)
 
     monkeypatch.setattr("triptych_export.checkpoint.snapshot_download", download)
+    monkeypatch.setattr("triptych_export.checkpoint.hub_commit", lambda _: None)
     _, tokenizer = open_tokenizer(open_checkpoint("owner/model"))
     assert chat_format(tokenizer)["template"] == "{{ messages }}\n."

@@ -63,7 +63,7 @@ def exported(checkpoint, tmp_path_factory):
     return repository
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def server(exported):
     names = "opt", "flan", "blip2-opt", "blip2-t5", "itm", "llama", "ocr"
     with served(*map(exported, names)) as running:

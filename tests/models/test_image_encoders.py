@@ -28,6 +28,8 @@ from triptych_export.families.image_encoder.siglip_tokenizer import open_siglip_
 from triptych_export.towers import square_preprocessing
 from triptych_export.verify import verify
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["vit", "dinov2", "dinov2-classes", "clip", "siglip"]
 TEXTS = ["a", "The ferry, at dawn!", "fog over the island"]
 PICTURE = PICTURES[0]
@@ -175,7 +177,6 @@ def test_the_command_line_classifies_by_labels_and_searches_photos(server, tmp_p
     assert [one["index"] for one in printed("search", index, "fog")] == [*np.argsort(-cosines)]
 
 
-@pytest.mark.slow
 def test_the_page_classifies_by_labels(server, api):
     with page_of(api) as page:
         page.goto("/")
@@ -253,7 +254,6 @@ def test_a_processor_that_is_not_implemented_is_refused(checkpoint, tmp_path):
         export(str(folder), tmp_path / "out", ExportOptions())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["torch", "tensorrt"])
 @pytest.mark.parametrize(
     ("name", "num_graphs"), [("vit", 2), ("dinov2-classes", 2), ("clip", 3), ("siglip", 3)]

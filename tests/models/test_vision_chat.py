@@ -25,6 +25,8 @@ from triptych_contract.pixels import Preprocessing, Splitting
 from triptych_contract.settings import Settings
 from triptych_export.verify import verify
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["idefics3", "llava", "instructblip"]
 WIDE, TALL, SMALL = PICTURES
 TURNS = [user(IMAGE, "What?"), assistant("A sign."), user("And ", IMAGE, " or ", IMAGE)]
@@ -230,7 +232,6 @@ def test_the_command_line_takes_several_images(server, tmp_path):
     assert f'"token_ids": {expected.token_ids}' in (tmp_path / "out.jsonl").read_text()
 
 
-@pytest.mark.slow
 def test_the_page_holds_a_chat_about_several_pictures(server, api):
     def choose(*pictures):
         files = [
@@ -300,7 +301,6 @@ def test_a_corrupt_weight_fails_the_gate(exported, checkpoint, tmp_path, name, g
     assert any("image rows" in one.name and not one.passed for one in manifest.fidelity)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["torch", "tensorrt"])
 @pytest.mark.parametrize("name", NAMES)
 def test_the_gpus_runtimes_pass_the_gate_and_every_graph_gets_an_engine(exported, name, runtime):

@@ -91,6 +91,7 @@ def test_a_gated_or_misspelt_model_is_named(monkeypatch, kind, message):
         raise kind("401", response=httpx2.Response(401, request=httpx2.Request("GET", "/")))
 
     monkeypatch.setattr(checkpoint, "snapshot_download", refuse)
+    monkeypatch.setattr(checkpoint, "hf_hub_download", refuse)
     with pytest.raises(TriptychError, match=message):
         checkpoint.open_checkpoint("some/model")
 

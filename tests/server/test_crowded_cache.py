@@ -41,7 +41,7 @@ def answers(source, runtime, folder, prompts, counts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", ["onnxruntime", pytest.param("torch", marks=pytest.mark.long)])
 def test_a_deterministic_model_gives_each_the_text_that_it_has_alone(runtime, tmp_path):
     random = np.random.default_rng(0)
     lengths, counts = random.integers(100, 1001, (2, 256)).tolist()

@@ -14,7 +14,9 @@ from triptych_export.export import ExportOptions, export
 SAMPLED = {"temperature": 1.0, "max_tokens": 12, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module", params=["onnxruntime", "torch"])
+@pytest.fixture(
+    scope="module", params=["onnxruntime", pytest.param("torch", marks=pytest.mark.slow)]
+)
 def server(request, tiny_export):
     with served(tiny_export(request.param), max_batch_sequences=4) as running:
         yield running

@@ -43,7 +43,7 @@ def checkpoints(tmp_path_factory, tiny_gpt2):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def poolers(checkpoints, tiny_bridge):
     """Tracing is slow, so one encoder is traced here and the others run on torch."""
     repository = checkpoints / "models"

@@ -104,7 +104,7 @@ def test_reranking_equals_the_cross_encoder(serve):
         assert client.rerank("m", query, TEXTS)[0].index == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_minilm_equals_sentence_transformers_and_finds_banking77s_intents(serve, public_data):
     def accuracy(vectors):
         similar = vectors @ vectors.T - 9 * np.eye(len(vectors))

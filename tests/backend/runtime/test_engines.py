@@ -155,8 +155,8 @@ def test_auto_goes_on_to_torch_when_the_engines_fail_and_says_so(
     assert not list((tmp_path / "out").rglob("*.onnx"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_starter_builds_at_opt_and_max_and_its_files_pass_the_gate(tmp_path, precision):
     manifest = export("starter", tmp_path, ExportOptions(None, "tensorrt", precision))
     assert [one.passed for one in manifest.fidelity] == [True] * 12

@@ -31,7 +31,7 @@ def test_half_precision_passes_the_gate_and_is_really_rounded(tiny_export, runti
     manifest = read_manifest(tiny_export(runtime, precision), "eyes")
     found = {one.name: one for one in manifest.fidelity}
     assert {manifest.precisions[g] for g in ("vision_tower", "language_model")} == {precision}
-    assert [one.passed for one in found.values()] == [True] * 11
+    assert [one.passed for one in found.values()] == [True] * 12
     assert found["hidden states: relative L2 error"].value > 1e-4
 
 

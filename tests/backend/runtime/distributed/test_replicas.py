@@ -51,7 +51,7 @@ def ways(front, grpc, http, web):
     ]
 
 
-@pytest.mark.parametrize("ending", ["drain", "kill"])
+@pytest.mark.parametrize("ending", ["drain", pytest.param("kill", marks=pytest.mark.long)])
 def test_replicas_share_the_load_and_one_can_go(root, words_repository, ending):
     def keep_asking(ask):
         answers, failed_at = set(), []
