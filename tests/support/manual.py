@@ -53,7 +53,8 @@ def examples(pages, programs, ports, api_url):
 def prepare(folder):
     """The files that they name."""
     (folder / "photos").mkdir()
-    drawings.stop_sign().save(folder / "dog.jpg")
+    for name in ("dog.jpg", "elephant.jpg"):
+        drawings.stop_sign().save(folder / name)
     drawings.stop_sign().save(folder / "photos/sign.jpg")
     drawings.sunflower().save(folder / "photos/flower.png")
     (folder / "reviews.csv").write_text("id,review\n1,Good.\n2,Bad.\n")

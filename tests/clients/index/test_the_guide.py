@@ -29,15 +29,16 @@ def test_banking77_is_embedded_and_searched(root, public_data, tmp_path, monkeyp
     print(*(run.stdout + run.stderr for run in runs), sep="\n")
     assert [run.returncode for run in runs] == [0] * 4
     assert "0 embedded, 3080 reused" in runs[-1].stderr
-    for run in runs[1:3]:
-        assert run.stdout.splitlines()[0].endswith("\tcategory=lost_or_stolen_card")
+    assert runs[2].stdout.splitlines()[0].endswith("\tcategory=lost_or_stolen_card")
 
     with table.open(newline="") as file:
         rows = list(csv.DictReader(file))
     index = pq.read_table(embed[-1])
     assert index.select(["text", "category"]).to_pylist() == rows
     # The default precision is int8, and the gate allows its vectors an error of 3%.
-    sample = rows[::20]
-    theirs = SentenceTransformer(serve[1]).encode([row["text"] for row in sample])
-    ours = np.stack(index["embedding"].to_numpy())[::20]
+    reference = SentenceTransformer(serve[1])
+    theirs = reference.encode([row["text"] for row in rows])
+    ours = np.stack(index["embedding"].to_numpy())
     assert np.sqrt(np.square(ours - theirs).sum(1).mean()) <= 0.03
+    nearest = rows[(theirs @ reference.encode(search[2])).argmax()]
+    assert runs[1].stdout.split("\t")[1] == nearest["text"]
