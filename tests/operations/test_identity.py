@@ -167,6 +167,7 @@ def test_a_job_resumes_only_with_the_export_that_began_it(
     ["embed a", "generate a", "score --method=cosine a b"],
     ids=lambda one: one.split()[0],
 )
+@pytest.mark.slow
 def test_a_job_stops_when_another_export_takes_over(before, after, tmp_path, monkeypatch, command):
     at_the_start = before.client.model("words")
     monkeypatch.setattr(Client, "model", lambda *_: at_the_start)

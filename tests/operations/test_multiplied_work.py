@@ -84,6 +84,7 @@ def peak_bytes(process):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_it_is_refused_or_served_in_little_memory_beside_another_client(limited, case):
     (process, api), (route, make, status) = limited, CASES[case]
     body = make()

@@ -98,6 +98,7 @@ def test_generate_points_to_sample(server):
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
+@pytest.mark.slow
 def test_the_log_names_the_runtime_the_device_and_the_caches_size(tiny_export, runtime, capfd):
     with served(tiny_export(runtime), cache_tokens=1600) as server:
         assert server.settled("triptych_cache_blocks_total", "eyes") == 100

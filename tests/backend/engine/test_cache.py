@@ -22,7 +22,10 @@ from triptych_contract.settings import LANGUAGE_MODELS_VARIABLE
 SLOTS = 12
 
 
-@pytest.fixture(scope="module", params=["onnxruntime", "torch", "tensorrt"])
+@pytest.fixture(
+    scope="module",
+    params=["onnxruntime", "torch", pytest.param("tensorrt", marks=pytest.mark.slow)],
+)
 def runner(request, tiny_export):
     repository = tiny_export(request.param)
     with pretend_gpu(repository):

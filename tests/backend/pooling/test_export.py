@@ -126,9 +126,9 @@ def without(prefix):
         ("plain", {}, {"logit_bias": 1}, "needs a classifier"),
         (
             "plain",
-            {"config": {"model_type": "vit"}},
+            {"config": {"model_type": "beit"}},
             {},
-            "'vit', which is not a model of text alone",
+            "'beit', which is not a model of text alone",
         ),
         (
             "plain",

@@ -326,6 +326,7 @@ def test_more_requests_than_open_files_are_served_or_503(keyed, kind):
     keyed.check_unharmed()
 
 
+@pytest.mark.slow
 def test_the_supervisor_outlives_the_front_and_the_api(keyless):
     children = [child_of(keyless.process, f"triptych.{name}") for name in ("front", "openai_api")]
     family = [*children, *children[0].children()]

@@ -20,6 +20,7 @@ from triptych_export.export import ExportOptions, export
 BOTH = {"tensor_parallel": 2, "pipeline_parallel": 2}
 
 
+@pytest.mark.slow
 def test_a_split_model_generates_searches_samples_and_shares_prefixes(even_repository):
     def answers(bench):
         rows = np.random.default_rng(0).normal(size=(8, tiny.WIDTH)).astype(np.float32)
