@@ -132,7 +132,7 @@ def without(prefix):
         ),
         (
             "plain",
-            {"config": {"model_type": "clip", "vision_config": {}}},
+            {"config": {"model_type": "altclip", "vision_config": {}}},
             {},
             "not a model of text alone.* models of images: .*BLIP-2.*DeepSeek-OCR-2",
         ),
