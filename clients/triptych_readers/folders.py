@@ -6,6 +6,7 @@ from pathlib import Path
 
 from triptych_contract.errors import TriptychError
 from triptych_readers.image_files import is_image_file
+from triptych_readers.notes import Tell, tell_skipped
 
 
 @dataclass
@@ -24,6 +25,14 @@ def list_folder(folder: Path) -> Listing:
     except OSError as error:
         raise TriptychError(f"cannot read {folder}: {error.strerror}") from error
     return listing
+
+
+def images_in(folder: Path, tell: Tell) -> list[Path]:
+    """`tell` is told what was skipped."""
+    listing = list_folder(folder)
+    names = [str(path.relative_to(folder)) for path in listing.skipped]
+    tell_skipped(tell, str(folder), "hidden, unreadable or not images", names)
+    return listing.images
 
 
 def _visit(folder: Path, outer_folders: list[Path], listing: Listing) -> None:

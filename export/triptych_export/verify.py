@@ -18,8 +18,7 @@ from triptych_export.image_files import read_image
 from triptych_export.progress import say
 from triptych_export.sources import open_as_exported, recorded_source
 from triptych_export.staging import finish_interrupted_export
-from triptych_readers.folders import list_folder
-from triptych_readers.notes import tell_skipped
+from triptych_readers.folders import images_in
 from triptych_readers.text_files import read_text
 
 _LARGEST_KEPT = (1024, 1024)
@@ -73,12 +72,10 @@ def verify(
 
 
 def _read_folder(folder: Path) -> list[Image.Image]:
-    listing = list_folder(folder)
-    names = [str(path.relative_to(folder)) for path in listing.skipped]
-    tell_skipped(say, str(folder), "hidden, unreadable or not images", names)
-    if not listing.images:
+    paths = images_in(folder, say)
+    if not paths:
         raise TriptychError(f"there are no pictures in {folder}")
-    return [_read_small(path) for path in listing.images]
+    return [_read_small(path) for path in paths]
 
 
 def _read_small(path: Path) -> Image.Image:

@@ -9,7 +9,7 @@ from triptych.bulk.columns import Columns, distinct_names
 from triptych.bulk.rows import Row
 from triptych.progress import say
 from triptych_contract.errors import TriptychError, quote
-from triptych_readers.folders import list_folder
+from triptych_readers.folders import images_in
 from triptych_readers.image_files import is_image_file
 from triptych_readers.json_lines import read_json_lines
 from triptych_readers.notes import Tell, tell_nobody, tell_skipped
@@ -48,10 +48,7 @@ class RowSource:
             return map(_decodable, self._read())
         if not self.path.is_dir():
             return iter([Row(image=self.path)])
-        listing = list_folder(self.path)
-        names = [str(path.relative_to(self.path)) for path in listing.skipped]
-        tell_skipped(self.tell, str(self), "hidden, unreadable or not images", names)
-        return iter([Row(image=path) for path in listing.images])
+        return iter([Row(image=path) for path in images_in(self.path, self.tell)])
 
     def count(self) -> int | None:
         """None where it can be read only once."""
