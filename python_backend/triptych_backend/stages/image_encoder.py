@@ -11,27 +11,23 @@ from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.context import Context, Reply
 from triptych_backend.inputs.encode_request import encode_outputs
 from triptych_backend.inputs.image_encoder_request import ImageEncoderReader, ImageEncoderRequest
-from triptych_backend.inputs.items import Item, pieces
-from triptych_backend.inputs.pictures import count_images, preprocess_inputs
+from triptych_backend.inputs.items import Item
 from triptych_backend.inputs.request import Inputs
 from triptych_backend.pooling.heads import ACTIVATIONS, Finish, Heads, unit_length
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.text_tower import TextTower
-from triptych_backend.workers import Workers, stop_if_cancelled
+from triptych_backend.stages.images_or_texts import ImagesOrTextsStage
+from triptych_backend.workers import stop_if_cancelled
 from triptych_contract import layout
 from triptych_contract.manifest import ImageEncoderManifest, row_width
 
-_WORKERS = 16
 _REMEMBERED_LABELS = 4096
 
 
-class ImageEncoderStage:
-    capacity = 2 * _WORKERS
-
+class ImageEncoderStage(ImagesOrTextsStage):
     def __init__(self, context: Context) -> None:
         manifest = context.manifest
         assert isinstance(manifest, ImageEncoderManifest)
-        self._context = context
         self._manifest = manifest
         self._width = row_width(manifest)
         self._reader = ImageEncoderReader(context)
@@ -44,21 +40,7 @@ class ImageEncoderStage:
         # A job sends the same labels with every image, and they cost more than it does.
         self._label_vectors: LRUCache[tuple[int, ...], Floats] = LRUCache(_REMEMBERED_LABELS)
         self._labels_lock = threading.Lock()
-        # Apart, so that texts do not queue behind requests that are waiting for the tower.
-        self._image_workers = Workers(_WORKERS)
-        self._text_workers = Workers(_WORKERS)
-
-    def submit(self, request: Tensors, reply: Reply) -> None:
-        inputs = Inputs(request, self._context.settings)
-        workers = self._image_workers if count_images(inputs) else self._text_workers
-        workers.submit(reply, lambda: reply.send(self._answer(inputs, reply)))
-
-    def metrics(self) -> dict[str, int]:
-        return {}
-
-    def close(self) -> None:
-        self._image_workers.close()
-        self._text_workers.close()
+        super().__init__(context)
 
     def _answer(self, inputs: Inputs, reply: Reply) -> Tensors:
         request = self._reader.read(inputs, reply)
@@ -114,10 +96,5 @@ class ImageEncoderStage:
         if not items[0].pictures:
             assert self._text_tower
             return self._text_tower([item.ids for item in items], partial(stop_if_cancelled, reply))
-        parts = []
-        for first, piece in pieces(items):
-            stop_if_cancelled(reply)
-            images = preprocess_inputs([item.pictures[0] for item in piece], first)
-            outputs = self._context.call(layout.IMAGE_PIPELINE, images)
-            parts.append(outputs[layout.POOLED_IMAGES][:, 0])
-        return np.concatenate(parts)
+        batches = self._encode_images(items, reply, layout.POOLED_IMAGES)
+        return np.concatenate(list(batches))[:, 0]

@@ -8,28 +8,23 @@ import numpy as np
 from triptych_backend.arrays import Floats, Tensors
 from triptych_backend.context import Context, Reply
 from triptych_backend.inputs.encode_request import EncodeReader, encode_outputs
-from triptych_backend.inputs.items import Item, pieces
+from triptych_backend.inputs.items import Item
 from triptych_backend.inputs.matching_request import MatchingRequest, read_matching
-from triptych_backend.inputs.pictures import preprocess_inputs
 from triptych_backend.inputs.request import Inputs
 from triptych_backend.pooling.heads import ACTIVATIONS, unit_length
 from triptych_backend.runtime.loading import Loader
 from triptych_backend.runtime.matching import MatchingNetworks
-from triptych_backend.workers import Workers, stop_if_cancelled
+from triptych_backend.stages.images_or_texts import ImagesOrTextsStage
+from triptych_backend.workers import stop_if_cancelled
 from triptych_contract import layout
 from triptych_contract.manifest import MatchingManifest
 
-_WORKERS = 16
 
-
-class MatchingStage:
-    capacity = 2 * _WORKERS
-
+class MatchingStage(ImagesOrTextsStage):
     def __init__(self, context: Context) -> None:
         manifest = context.manifest
         assert isinstance(manifest, MatchingManifest)
         sizes = manifest.matching
-        self._context = context
         self._reader = EncodeReader(context)
         load = Loader(context.export).grid_graph
         self._networks = networks = MatchingNetworks(load, manifest.vision.rows_per_image)
@@ -37,22 +32,7 @@ class MatchingStage:
         networks.image_vectors(features)  # Warm before ready.
         networks.text_vectors([[0]])
         networks.match_logits(features[0], [[0]])
-        # Apart, so that texts do not queue behind requests that are waiting for the tower.
-        self._image_workers = Workers(_WORKERS)
-        self._text_workers = Workers(_WORKERS)
-
-    def submit(self, request: Tensors, reply: Reply) -> None:
-        inputs = Inputs(request, self._context.settings)
-        sees = "image" in inputs or "pixel_values" in inputs
-        workers = self._image_workers if sees else self._text_workers
-        workers.submit(reply, lambda: reply.send(self._answer(inputs, reply)))
-
-    def metrics(self) -> dict[str, int]:
-        return {}
-
-    def close(self) -> None:
-        self._image_workers.close()
-        self._text_workers.close()
+        super().__init__(context)
 
     def _answer(self, inputs: Inputs, reply: Reply) -> Tensors:
         request = read_matching(inputs, self._context.manifest, self._reader, reply)
@@ -97,7 +77,4 @@ class MatchingStage:
         return [one for batch in batches for one in batch]
 
     def _features(self, items: Sequence[Item], reply: Reply) -> Iterator[Floats]:
-        for first, piece in pieces(items):
-            stop_if_cancelled(reply)
-            images = preprocess_inputs([item.pictures[0] for item in piece], first)
-            yield self._context.call(layout.IMAGE_PIPELINE, images)[layout.FEATURES]
+        return self._encode_images(items, reply, layout.FEATURES)
